@@ -1,0 +1,1 @@
+"""Read the outside world into Facts. Nothing here decides what they mean."""

@@ -1,0 +1,1 @@
+"""Read one shared object without loading it."""

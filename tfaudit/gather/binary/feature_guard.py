@@ -1,0 +1,127 @@
+"""Read the instruction sets that an x86-64 build requires from its CPU feature guard.
+
+The guard is a static initialiser that tests one feature per macro that the compiler defined:
+`mov $id,%edi`, then a call that leads to TestCPUFeature. It is found through .init_array and
+delimited by the unwind index, which stripping keeps.
+"""
+
+import bisect
+import re
+import struct
+from collections.abc import Iterator
+from typing import Optional
+
+from tfaudit.gather.binary.elf import Elf, Symbol
+
+_TESTS = ("_ZN3tsl4port14TestCPUFeatureENS0_10CPUFeatureE", "_ZN10tensorflow4port14TestCPUFeatureENS0_10CPUFeatureE")
+_ALWAYS_TESTED = {1, 2}  # SSE and SSE2 are part of x86-64
+_LARGEST_GUARD = 1 << 14
+_LARGEST_WRAPPER = 128
+_MAX_INITIALISERS = 20_000
+_MAX_CALLS_FOLLOWED = 2000
+_RELATIVE, _GLOB_DAT, _JUMP_SLOT = 8, 6, 7
+
+_LOAD_ID = re.compile(rb"\xbf([\x00-\x7f])\x00\x00\x00")
+# A call or jump, direct or through a slot of the global offset table.
+_BRANCH = re.compile(rb"(?=([\xe8\xe9]|\xff[\x15\x25])(.{4}))", re.DOTALL)
+_STUB = re.compile(rb"(?:\xf3\x0f\x1e\xfa)?\xf2?\xff\x25(.{4})", re.DOTALL)
+
+
+def guarded_features(elf: Elf) -> Optional[set[int]]:
+    """TensorFlow's CPUFeature numbers, or None if this library has no guard that can be read."""
+    test = next(filter(None, map(elf.symbol, _TESTS)), None)
+    unwind = next((segment for segment in elf.segments if segment.p_type == "PT_GNU_EH_FRAME"), None)
+    if test is None or unwind is None or elf.bits != 64 or "DT_INIT_ARRAY" not in elf.tags:
+        return None
+    code = _Code(elf, test, unwind.p_vaddr)
+    for initialiser in code.initialisers:
+        for start in code.with_callees(initialiser):
+            if (tested := code.tested_features(start)) >= _ALWAYS_TESTED:
+                return tested
+    return None
+
+
+class _Code:
+    def __init__(self, elf: Elf, test: Symbol, unwind: int) -> None:
+        self._elf = elf
+        self._test = test.address
+        self._unwind = unwind
+        self._starts = _function_starts(elf, unwind)
+        self.initialisers, self._test_slots = _relocated(elf, test)
+        self._calls_left = _MAX_CALLS_FOLLOWED
+
+    def with_callees(self, start: int) -> list[int]:
+        """A small initialiser may leave the work to the guard's constructor."""
+        body = self._body(start, _LARGEST_WRAPPER)
+        return [start, *(target for target, direct in _branches(body, start) if direct)]
+
+    def tested_features(self, start: int) -> set[int]:
+        body = self._body(start, _LARGEST_GUARD)
+        loads = list(_LOAD_ID.finditer(body))
+        if not {load[1][0] for load in loads} >= _ALWAYS_TESTED:
+            return set()
+        tested = set()
+        for load, following in zip(loads, [*loads[1:], None]):
+            after = body[load.end() : following.start() if following else None][:64]
+            if any(self._leads_to_test(*branch) for branch in _branches(after, start + load.end())):
+                tested.add(load[1][0])
+        return tested
+
+    def _leads_to_test(self, target: int, direct: bool) -> bool:
+        """Directly, or through CheckFeatureOrDie, which begins with the test."""
+        self._calls_left -= 1
+        if self._calls_left < 0:
+            raise self._elf.reader.damaged("its initialisers are too tangled to follow")
+        opening = self._body(target, _LARGEST_GUARD)[:_LARGEST_WRAPPER] if direct else b""
+        return any(self._is_test(*branch) for branch in [(target, direct), *_branches(opening, target)])
+
+    def _is_test(self, target: int, direct: bool) -> bool:
+        if not direct:
+            return target in self._test_slots
+        stub = self._elf.maps(target) and _STUB.match(self._elf.read_at(target, 16))
+        return target == self._test or bool(stub and target + stub.end() + _signed(stub[1]) in self._test_slots)
+
+    def _body(self, start: int, largest: int) -> bytes:
+        """Empty unless a function of at most that size starts here."""
+        index = bisect.bisect_right(self._starts, start - self._unwind)
+        if not index or self._starts[index - 1] != start - self._unwind:
+            return b""
+        size = self._starts[index] - self._starts[index - 1] if index < len(self._starts) else largest
+        return self._elf.read_at(start, size) if size <= largest else b""
+
+
+def _function_starts(elf: Elf, unwind: int) -> memoryview:
+    """Sorted, and relative to the index itself. Every linker writes this one encoding."""
+    table = elf.offset(unwind)
+    encoding, count = struct.unpack("<4s4xI", elf.reader.read(table, 12))
+    pairs = elf.reader.read(table + 12, count * 8) if encoding == b"\x01\x1b\x03\x3b" else b""
+    return memoryview(pairs).cast("i")[::2]
+
+
+def _relocated(elf: Elf, test: Symbol) -> tuple[list[int], set[int]]:
+    """The entries of .init_array, and the slots that will hold TestCPUFeature's address."""
+    first = elf.tags["DT_INIT_ARRAY"]
+    count = min(elf.tags.get("DT_INIT_ARRAYSZ", 0) // 8, _MAX_INITIALISERS)
+    stored = struct.unpack(f"<{count}Q", elf.reader.read(elf.offset(first), count * 8))
+    initialisers = {first + 8 * index: address for index, address in enumerate(stored)}
+    to_test = (test.number << 32 | _GLOB_DAT, test.number << 32 | _JUMP_SLOT)
+    slots = set()
+    for table, size in (("DT_RELA", "DT_RELASZ"), ("DT_JMPREL", "DT_PLTRELSZ")):
+        if table in elf.tags:
+            data = elf.reader.read(elf.offset(elf.tags[table]), elf.tags.get(size, 0) // 24 * 24)
+            for slot, info, addend in struct.iter_unpack("<QQq", data):
+                if info == _RELATIVE and slot in initialisers:
+                    initialisers[slot] = addend
+                elif info in to_test:
+                    slots.add(slot)
+    return list(initialisers.values()), slots
+
+
+def _branches(code: bytes, address: int) -> Iterator[tuple[int, bool]]:
+    """Where each byte sequence that looks like a branch leads. Those that are none lead nowhere useful."""
+    for match in _BRANCH.finditer(code):
+        yield address + match.end(2) + _signed(match[2]), len(match[1]) == 1
+
+
+def _signed(data: bytes) -> int:
+    return int.from_bytes(data, "little", signed=True)

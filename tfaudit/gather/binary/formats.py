@@ -1,0 +1,31 @@
+"""Open a shared object as the format that its first bytes announce."""
+
+import contextlib
+from collections.abc import Iterator
+
+from tfaudit.gather.binary import elf, foreign
+from tfaudit.gather.binary.reader import Binary, Reader
+from tfaudit.gather.files import open_regular
+
+_FORMATS = {elf.MAGIC: elf.Elf, foreign.MACH_O_MAGIC: foreign.MachO, foreign.PE_MAGIC: foreign.Pe}
+MAGICS = tuple(_FORMATS)
+
+
+@contextlib.contextmanager
+def open_binary(path: str) -> Iterator[Binary]:
+    with open_regular(path) as file:
+        reader = Reader(path, file)
+        start = reader.read_up_to(0, 4)
+        kind = next((kind for magic, kind in _FORMATS.items() if start.startswith(magic)), None)
+        if kind is None:
+            raise reader.damaged("not an ELF, Mach-O or PE library" if start else "the file is empty")
+        yield kind(reader)
+
+
+@contextlib.contextmanager
+def open_elf(path: str) -> Iterator[elf.Elf]:
+    with open_regular(path) as file:
+        reader = Reader(path, file)
+        if reader.read_up_to(0, 4) != elf.MAGIC:
+            raise reader.damaged("not an ELF library")
+        yield elf.Elf(reader)

@@ -1,0 +1,97 @@
+"""Bounded reads from a binary file.
+
+Reads use pread, not mmap: mapped pages count as memory, and a file that shrinks would raise SIGBUS.
+"""
+
+import os
+from collections.abc import Iterable, Iterator
+from typing import BinaryIO, NamedTuple, Optional
+
+from tfaudit.errors import AuditError
+from tfaudit.gather.files import MB
+from tfaudit.model.facts import System
+
+MAX_SEARCH_MB = 2048
+MAX_TABLE_MB = 32
+MAX_NAME = 1 << 16
+
+
+class Span(NamedTuple):
+    offset: int
+    size: int
+
+
+class Reader:
+    def __init__(self, path: str, file: BinaryIO) -> None:
+        self.path = path
+        self._descriptor = file.fileno()
+        self.size = os.fstat(self._descriptor).st_size
+
+    def damaged(self, cause: str) -> AuditError:
+        return AuditError(f"{self.path}: {cause}")
+
+    def require(self, span: Span, what: str) -> None:
+        if span.offset < 0 or span.size < 0 or span.offset + span.size > self.size:
+            raise self.damaged(f"truncated or damaged: {what} lies past the end of its {self.size} bytes")
+
+    def read(self, offset: int, size: int, what: str = "a table") -> bytes:
+        self.require(Span(offset, size), what)
+        if size > MAX_TABLE_MB * MB:
+            raise self.damaged(f"{what} is larger than the limit of {MAX_TABLE_MB} MB")
+        data = os.pread(self._descriptor, size, offset)
+        if len(data) < size:
+            raise self.damaged("it shrank while it was being read")
+        return data
+
+    def read_up_to(self, offset: int, size: int) -> bytes:
+        return self.read(offset, max(0, min(size, self.size - offset)))
+
+    def name_at(self, offset: int) -> str:
+        for size in (256, MAX_NAME):
+            name, end, _ = self.read_up_to(offset, size).partition(b"\0")
+            if end:
+                return os.fsdecode(name)
+        raise self.damaged("damaged: a name does not end")
+
+    def chunks(self, spans: Iterable[Span], overlap: int) -> Iterator[bytes]:
+        spans = list(spans)
+        if sum(span.size for span in spans) > MAX_SEARCH_MB * MB:
+            raise self.damaged(f"its data is larger than the limit of {MAX_SEARCH_MB} MB")
+        for offset, size in spans:
+            for start in range(0, size, MB):
+                yield self.read(offset + start, min(MB + overlap, size - start))
+
+    def search(self, spans: Iterable[Span], patterns: Iterable[str]) -> set[str]:
+        """The patterns that occur."""
+        pending = {pattern: pattern.encode() for pattern in patterns}
+        found: set[str] = set()
+        for chunk in self.chunks(spans, max(map(len, pending.values()))) if pending else ():
+            found.update(pattern for pattern, raw in pending.items() if pattern not in found and raw in chunk)
+            if len(found) == len(pending):
+                break
+        return found
+
+
+class Binary:
+    """What ELF, Mach-O and PE have in common. Symbols are read in ELF alone."""
+
+    system: System
+    arch: str
+    needed: tuple[str, ...]
+
+    def __init__(self, reader: Reader) -> None:
+        self.reader = reader
+        self.path = reader.path
+
+    def constants(self) -> list[Span]:
+        """Where the string literals are. Raises if the file is not whole."""
+        raise NotImplementedError
+
+    def strings(self, patterns: Iterable[str]) -> set[str]:
+        return self.reader.search(self.constants(), patterns)
+
+    def exports(self, name: str) -> Optional[bool]:
+        return None
+
+    def mentions(self, name: str) -> Optional[bool]:
+        return None

@@ -1,0 +1,1 @@
+"""Read the CPUs, limits and variables that a job would have."""

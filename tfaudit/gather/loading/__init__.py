@@ -1,0 +1,1 @@
+"""Find the libraries that would load with TensorFlow and NumPy."""

@@ -1,0 +1,93 @@
+"""Load the shipped rules, and a site's own on top."""
+
+import functools
+import os
+import sys
+from pathlib import Path
+from typing import Any, Optional
+
+from tfaudit.errors import AuditError, UsageError, describe
+from tfaudit.gather.files import read_document
+from tfaudit.model.codec import from_data
+from tfaudit.model.rules import Rules
+from tfaudit.model.text import PLACEHOLDER
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+MAX_FILE_MB = 1
+MAX_FILES = 100
+
+_PACKAGE = Path(__file__).parent.parent
+# A wheel carries rules/ inside the package; a checkout has it alongside.
+SHIPPED = _PACKAGE / "rules" if (_PACKAGE / "rules").is_dir() else _PACKAGE.parent / "rules"
+
+
+def load_rules(site: Optional[Path] = None) -> Rules:
+    data, shipped = _shipped()
+    if site is None:
+        return shipped
+    try:
+        files = _files(site)
+        for path in files:
+            data = _merged(data, _parse(path))
+    except (OSError, AuditError) as error:
+        raise UsageError(describe(error)) from error
+    try:
+        rules = from_data(Rules, data, strict=True)
+        _check_wording(rules, shipped)
+    except ValueError as error:
+        raise UsageError(f"{', '.join(map(str, files))}: {error}") from error
+    return rules
+
+
+@functools.cache
+def _shipped() -> tuple[dict[str, Any], Rules]:
+    data: dict[str, Any] = functools.reduce(_merged, map(_parse, _files(SHIPPED)), {})
+    return data, from_data(Rules, data, strict=True)
+
+
+def _files(folder: Path) -> list[Path]:
+    if folder.is_file():
+        return [folder]
+    names = sorted(name for name in os.listdir(folder) if name.lower().endswith(".toml") and name[0] != ".")
+    if not 1 <= len(names) <= MAX_FILES:
+        raise AuditError(f"{folder}: holds {len(names)} .toml files, where 1 to {MAX_FILES} are expected")
+    return [folder / name for name in names]
+
+
+def _parse(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_document(path, MAX_FILE_MB))
+    except (ValueError, RecursionError) as error:
+        raise AuditError(f"{path}: not valid TOML: {error}") from error
+
+
+def _merged(below: Any, above: Any) -> Any:
+    """Tables merge by key, new rows go first so that they win, and anything else is replaced."""
+    if isinstance(below, dict) and isinstance(above, dict):
+        return {**below, **{key: _merged(below.get(key), value) for key, value in above.items()}}
+    if isinstance(below, list) and isinstance(above, list) and below and isinstance(below[0], dict):
+        return above + below
+    return above
+
+
+def _check_wording(rules: Rules, shipped: Rules) -> None:
+    """The code raises only the shipped findings, and supplies only the shipped placeholders."""
+    known = _templates(shipped)
+    for name, template in _templates(rules).items():
+        if name not in known:
+            raise ValueError(f"{name} is not a text that tfaudit uses")
+        if unknown := set(PLACEHOLDER.findall(template)) - set(PLACEHOLDER.findall(known[name])):
+            raise ValueError(f"{name} has no placeholder {{{min(unknown)}}}")
+
+
+def _templates(rules: Rules) -> dict[str, str]:
+    cases = {
+        f"finding.{finding}.case.{name}": case.message + case.advice
+        for finding, rule in rules.finding.items()
+        for name, case in rule.case.items()
+    }
+    return {**cases, **{f"phrase.{name}": text for name, text in rules.phrase.items()}}

@@ -1,0 +1,1 @@
+"""Pure functions from Facts and Rules to verdicts, thread plans and findings."""

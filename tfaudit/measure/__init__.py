@@ -1,0 +1,1 @@
+"""Run a command and watch it. Only `probe` and `tune` come here."""

@@ -1,0 +1,1 @@
+"""The frozen dataclasses that flow from gather through judge to show."""

@@ -1,0 +1,139 @@
+"""The one document from which every format is rendered. A new field needs a default."""
+
+import json
+from dataclasses import dataclass
+from typing import Any, Literal, Optional
+
+from tfaudit.errors import UsageError
+from tfaudit.model.codec import to_data
+from tfaudit.model.facts import Evidence, Facts
+from tfaudit.model.measurement import Measured, Tuning
+
+SCHEMA_VERSION = 1
+
+Config = Literal["mkl", "mkl_threadpool", "mkl_aarch64", "mkl_aarch64_threadpool", "none", "unknown"]
+Threading = Literal["openmp", "threadpool", "eigen", "unknown"]
+Severity = Literal["note", "warning", "error"]
+
+RANK = {"note": 0, "warning": 1, "error": 2}
+FAIL_ON = {"error": RANK["error"], "warning": RANK["warning"], "never": len(RANK)}
+CLEAN, FINDINGS, NOT_AUDITED = 0, 1, 3
+
+
+@dataclass(frozen=True)
+class Build:
+    config: Config
+    threading: Threading
+    arch: str
+    isa: Optional[tuple[str, ...]]
+    evidence: tuple[Evidence, ...]
+    system: str
+    gpu: Optional[str]
+    rule: Optional[str]
+    reason: str
+    ruled_out: tuple[str, ...]
+    caveats: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class OneDnn:
+    enabled: Optional[bool]  # null if that depends on something unknown
+    variable: Optional[str]
+    reason: str
+
+
+@dataclass(frozen=True)
+class Threads:
+    cpus: int
+    allowed_cpus: int
+    inter_op: int
+    intra_op: int
+    openmp_team: Optional[int]
+    busy: int
+    processes: int
+    blas: Optional[int]
+    total: int  # all that will exist in one process
+    sources: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Finding:
+    id: str
+    severity: Severity
+    message: str
+    advice: str
+
+
+@dataclass(frozen=True)
+class Audit:
+    target: str
+    path: str
+    version: Optional[str]
+    build: Build
+    onednn: OneDnn
+    threads: Threads
+    findings: tuple[Finding, ...]
+    suppressed: tuple[str, ...]  # ids of the findings that --ignore or --only took out
+    left_out: tuple[str, ...]  # checks that could not be made
+    facts: Facts
+
+    @property
+    def worst(self) -> int:
+        return max((RANK[finding.severity] for finding in self.findings), default=-1)
+
+
+@dataclass(frozen=True)
+class Problem:
+    target: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Sweep:
+    assumed: str
+    skipped: tuple[Problem, ...]
+
+
+@dataclass(frozen=True)
+class Difference:
+    aspect: str
+    a: str
+    b: str
+
+
+@dataclass(frozen=True)
+class Comparison:
+    builds_differ: bool
+    differences: tuple[Difference, ...]
+    same: tuple[str, ...]
+    meaning: str
+    advice: str
+
+
+@dataclass(frozen=True)
+class Report:
+    schema_version: int
+    audits: tuple[Audit, ...]
+    errors: tuple[Problem, ...]
+    sweep: Optional[Sweep] = None
+    comparison: Optional[Comparison] = None
+    measured: Optional[Measured] = None
+    tuning: Optional[Tuning] = None
+
+    def to_dict(self) -> dict[str, Any]:
+        return {key: value for key, value in to_data(self).items() if value is not None}
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=2)
+
+    def exit_status(self, fail_on: str = "warning") -> int:
+        """The status with which the command that made this report exits."""
+        if fail_on not in FAIL_ON:
+            raise UsageError(f"fail_on must be one of {', '.join(FAIL_ON)}")
+        if run := self.measured or self.tuning:
+            return CLEAN if run.succeeded else NOT_AUDITED
+        if self.errors or any(audit.build.config == "unknown" for audit in self.audits):
+            return NOT_AUDITED
+        if self.comparison:
+            return FINDINGS if self.comparison.builds_differ else CLEAN
+        return FINDINGS if any(audit.worst >= FAIL_ON[fail_on] for audit in self.audits) else CLEAN

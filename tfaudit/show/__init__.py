@@ -1,0 +1,1 @@
+"""Render a Report as text. Nothing here reads a file or decides a result."""
