@@ -90,6 +90,7 @@ class Missing:
     needed_by: str
     sought: tuple[str, ...]
     bundled: bool  # the install should hold it itself
+    unusable: Optional[str] = None  # what is wrong with the file that the loader would stop at
 
 
 @dataclass(frozen=True)

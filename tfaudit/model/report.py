@@ -111,6 +111,13 @@ class Comparison:
 
 
 @dataclass(frozen=True)
+class Settings:
+    for_this_job: dict[str, str]
+    for_any_node: dict[str, str]  # holds no CPU count, so it can go in a module file
+    for_large_operations: dict[str, str]
+
+
+@dataclass(frozen=True)
 class Report:
     schema_version: int
     audits: tuple[Audit, ...]

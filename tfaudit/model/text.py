@@ -1,6 +1,8 @@
 """Keep text from an install harmless, and fill the rules' wording with it."""
 
 import re
+import shlex
+from collections.abc import Iterable, Mapping
 
 PLACEHOLDER = re.compile(r"\{(\w+)\}")
 
@@ -10,8 +12,26 @@ def printable(text: str) -> str:
     return text if text.isprintable() else "".join(map(_spell, text))
 
 
-def fill(template: str, **values: object) -> str:
-    return PLACEHOLDER.sub(lambda match: printable(str(values[match[1]])), template.strip("\n"))
+class Filled(str):
+    """Wording whose values are already harmless, so that its own line breaks may stay."""
+
+
+def fill(template: str, **values: object) -> Filled:
+    """Lines that come out empty are dropped, so a placeholder can stand for an optional line."""
+
+    def value_of(match: "re.Match[str]") -> str:
+        value = values[match[1]]
+        return value if isinstance(value, Filled) else printable(str(value))
+
+    return join_lines(PLACEHOLDER.sub(value_of, template).split("\n"))
+
+
+def join_lines(lines: Iterable[str]) -> Filled:
+    return Filled("\n".join(line for line in lines if line.strip()))
+
+
+def assignments(variables: Mapping[str, str]) -> str:
+    return " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items())
 
 
 def counted(number: int, noun: str, plural: str = "") -> str:

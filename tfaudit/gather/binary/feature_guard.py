@@ -13,7 +13,10 @@ from typing import Optional
 
 from tfaudit.gather.binary.elf import Elf, Symbol
 
-_TESTS = ("_ZN3tsl4port14TestCPUFeatureENS0_10CPUFeatureE", "_ZN10tensorflow4port14TestCPUFeatureENS0_10CPUFeatureE")
+_TESTS = (
+    "_ZN3tsl4port14TestCPUFeatureENS0_10CPUFeatureE",
+    "_ZN10tensorflow4port14TestCPUFeatureENS0_10CPUFeatureE",
+)
 _ALWAYS_TESTED = {1, 2}  # SSE and SSE2 are part of x86-64
 _LARGEST_GUARD = 1 << 14
 _LARGEST_WRAPPER = 128
@@ -79,7 +82,9 @@ class _Code:
         if not direct:
             return target in self._test_slots
         stub = self._elf.maps(target) and _STUB.match(self._elf.read_at(target, 16))
-        return target == self._test or bool(stub and target + stub.end() + _signed(stub[1]) in self._test_slots)
+        return target == self._test or bool(
+            stub and target + stub.end() + _signed(stub[1]) in self._test_slots
+        )
 
     def _body(self, start: int, largest: int) -> bytes:
         """Empty unless a function of at most that size starts here."""

@@ -1,0 +1,102 @@
+"""What the files around the libraries say: the version, who claims them, and who installed them."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Optional
+
+from tfaudit.gather.files import list_if_there, read_if_there
+from tfaudit.gather.install.layout import Location
+from tfaudit.model.facts import Distribution, Origin
+from tfaudit.model.rules import release
+
+_OWN_FILE = re.compile(
+    r"^(?:[^/,\n]+\.data/p\w+lib/)?"
+    r"(tensorflow(?:_core)?/"
+    r"(?:__init__\.py|libtensorflow_framework[^/,\n]*|python/_pywrap_tensorflow_internal\.(?:so|pyd)))"
+    r",[^,\n]*,(\d{0,15})\s*$",
+    re.MULTILINE,
+)
+_CONDA_RECORD = re.compile(r"(tensorflow(-base|-[cg]pu|-mkl|-eigen)?|_tflow_\w*select)-\d[^-]*-[^-]+\.json")
+# A wheel with a plain linux tag was compiled on the spot.
+_PUBLISHED = re.compile(r"^Tag: .*-(manylinux|win|macosx)", re.MULTILINE)
+_PREFIX_DEPTH = 5
+
+
+@dataclass(frozen=True)
+class Owner:
+    folder: Path
+    distribution: Distribution
+    intact: Optional[bool]  # the files have the sizes that it recorded; None if it has no record
+
+
+def read_owners(site: Path) -> list[Owner]:
+    """Every distribution that claims TensorFlow's files, whatever its name."""
+    owners = []
+    for folder in (site / name for name in list_if_there(site) if name.endswith((".dist-info", ".egg-info"))):
+        record = read_if_there(folder / "RECORD")
+        if record is None:
+            claims = "tensorflow" in (read_if_there(folder / "top_level.txt") or "").split()
+            intact = None
+        else:
+            files = _OWN_FILE.findall(record) if "tensorflow" in record else []
+            claims = bool(files)
+            intact = all(_size(site / name) == size for name, size in files if size)
+        if claims:
+            owners.append(Owner(folder, _distribution(folder), intact))
+    return owners
+
+
+def _size(path: Path) -> Optional[str]:
+    return str(os.path.getsize(path)) if os.path.isfile(path) else None
+
+
+def _distribution(folder: Path) -> Distribution:
+    text = read_if_there(folder / "METADATA") or read_if_there(folder / "PKG-INFO") or ""
+    headers = dict(reversed(re.findall(r"^(Name|Version): *(.{1,200}?)\s*$", text, re.MULTILINE)))
+    name, _, rest = folder.stem.partition("-")
+    return Distribution(headers.get("Name", name), headers.get("Version", rest.partition("-")[0]))
+
+
+def read_version(location: Location, owners: list[Owner], core: str) -> tuple[Optional[str], Optional[str]]:
+    """The version and its source. Among rival owners, only one whose files are still there counts."""
+    certain = owners if len(owners) == 1 else [owner for owner in owners if owner.intact]
+    candidates = []
+    if len({owner.distribution.version for owner in certain}) == 1:
+        candidates.append((certain[0].distribution.version, certain[0].folder.name))
+    setup = read_if_there(location.path / "tools/pip_package/setup.py") if location.is_package else None
+    if match := re.search(r"^_VERSION = ['\"](.{1,50}?)['\"]", setup or "", re.MULTILINE):
+        candidates.append((match[1], "tools/pip_package/setup.py"))
+    library = os.path.basename(os.path.realpath(core))
+    if match := re.search(r"\.(\d+\.\d+\.\d+)(?:\.dylib)?$", library):
+        candidates.append((match[1], library))
+    return next((candidate for candidate in candidates if release(candidate[0])), (None, None))
+
+
+def read_origin(location: Location, owners: list[Owner], core: str, env: Mapping[str, str]) -> Origin:
+    # A Spack view is a farm of links, so the library's real place counts too.
+    prefixes = list(filter(None, [_prefix(location.path), _prefix(Path(os.path.realpath(core)))]))
+    if any(os.path.isdir(prefix / ".spack") for prefix in prefixes):
+        return "spack"
+    # EasyBuild writes its folder after the sanity check, when only the module's variables tell.
+    roots = {os.path.realpath(value) for name, value in env.items() if name.startswith("EBROOT")}
+    if any(str(prefix) in roots or os.path.isdir(prefix / "easybuild") for prefix in prefixes):
+        return "easybuild"
+    if any(name.startswith("tensorflow") for name in read_conda_packages(location)):
+        return "conda"
+    published = any(_PUBLISHED.search(read_if_there(owner.folder / "WHEEL") or "") for owner in owners)
+    return "pip" if published else "unknown"
+
+
+def read_conda_packages(location: Location) -> tuple[str, ...]:
+    """TensorFlow's conda packages and its variant selector, as name-version-build."""
+    prefix = _prefix(location.path)
+    names = list_if_there(prefix / "conda-meta") if prefix else []
+    return tuple(name.removesuffix(".json") for name in names if _CONDA_RECORD.fullmatch(name))
+
+
+def _prefix(path: Path) -> Optional[Path]:
+    parents = list(path.parents)[:_PREFIX_DEPTH]
+    return next((parent.parent for parent in parents if parent.name.lower() in ("lib", "lib64")), None)

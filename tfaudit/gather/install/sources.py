@@ -1,0 +1,65 @@
+"""What the package's Python files say. They are parsed, never run."""
+
+import ast
+import re
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal, Optional
+
+from tfaudit.gather.files import read_if_there
+from tfaudit.model.facts import Assignment, Variable
+from tfaudit.model.rules import Rules
+
+MAX_SOURCE_MB = 1
+
+
+def read_gpu(package: Path) -> Optional[Literal["cuda", "rocm"]]:
+    """build_info.py has held assignments, a dict and a list of pairs; one pattern fits all three."""
+    text = read_if_there(package / "python/platform/build_info.py", MAX_SOURCE_MB) or ""
+    match = re.search(r"is_(cuda|rocm)_build['\"]?\s*[=:,]\s*True", text)
+    return None if match is None else "cuda" if match[1] == "cuda" else "rocm"
+
+
+def read_assignments(package: Path, rules: Rules) -> tuple[tuple[Assignment, ...], tuple[str, ...]]:
+    """The threading variables that importing the package sets, and the files that could not be parsed."""
+    assignments, unparsed = [], []
+    for path in dict.fromkeys([package.parent / "tensorflow/__init__.py", package / "__init__.py"]):
+        text = read_if_there(path, MAX_SOURCE_MB) or ""
+        if not any(name in text for name in rules.variable):
+            continue
+        place = f"{path.parent.name}/{path.name}"
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                tree = ast.parse(text.removeprefix("\ufeff"))
+        except (SyntaxError, ValueError, RecursionError, MemoryError):
+            unparsed.append(f"variables that {place} sets: it cannot be parsed")
+            continue
+        for node, name, value in sorted(_writes(tree), key=lambda write: write[0].lineno):
+            if (
+                isinstance(name, ast.Constant)
+                and isinstance(value, ast.Constant)
+                and name.value in rules.variable
+            ):
+                variable = Variable(str(name.value), str(value.value), f"{place}:{node.lineno}")
+                # setdefault, or an assignment under some condition, leaves the user's value alone.
+                assignments.append(Assignment(variable, overrides=node in tree.body))
+    return tuple(assignments), tuple(unparsed)
+
+
+def _writes(tree: ast.AST) -> Iterator[tuple["ast.Assign | ast.Call", ast.expr, ast.expr]]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Assign):
+            target = node.targets[0]
+            if isinstance(target, ast.Subscript) and _is_environ(target.value):
+                yield node, target.slice, node.value
+        elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and len(node.args) == 2:
+            if node.func.attr == "putenv" or (
+                node.func.attr == "setdefault" and _is_environ(node.func.value)
+            ):
+                yield node, node.args[0], node.args[1]
+
+
+def _is_environ(node: ast.expr) -> bool:
+    return str(getattr(node, "attr", None) or getattr(node, "id", "")).lstrip("_") == "environ"

@@ -1,0 +1,203 @@
+"""glibc's search for needed libraries, followed without loading anything."""
+
+import contextlib
+import functools
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Optional, Union
+
+from tfaudit.errors import AuditError
+from tfaudit.gather.binary.elf import Linkage
+from tfaudit.gather.binary.formats import open_elf
+from tfaudit.gather.files import read_bytes, read_if_there
+from tfaudit.gather.loading.ld_cache import parse_ld_cache
+
+MAX_NEEDS = 1000  # distinct names in one process
+MAX_FOLDERS = 1000  # in one search path
+
+_TOKEN = re.compile(r"\$(?:(ORIGIN|LIB|PLATFORM)\b|\{(ORIGIN|LIB|PLATFORM)\})")
+_MULTIARCH = {"x86": "i386", "ppc64le": "powerpc64le"}
+
+
+@dataclass(frozen=True)
+class Loaded:
+    path: str  # as the loader would open it, links unresolved: $ORIGIN comes from this
+    linkage: Linkage
+    found_by: str
+    parent: Optional["Loaded"] = None
+
+
+@dataclass(frozen=True)
+class Unresolved:
+    name: str
+    parent: Loaded
+    sought: tuple[str, ...]
+    unusable: Optional[str] = None
+
+
+@dataclass
+class Image:
+    """The libraries of a process, in load order."""
+
+    libraries: list[Loaded] = field(default_factory=list)
+    unresolved: list[Unresolved] = field(default_factory=list)
+    by_name: dict[str, Optional[Loaded]] = field(default_factory=dict)
+
+    def copy(self) -> "Image":
+        return Image(list(self.libraries), [], dict(self.by_name))
+
+
+def search_path(text: Optional[str], owner: str, abi: tuple[str, int], separators: str = ":") -> list[str]:
+    """The folders of an RPATH or LD_LIBRARY_PATH. An empty entry is the working directory."""
+    if not text:
+        return []
+    multiarch = _multiarch(abi)
+    lib = f"lib/{multiarch}" if os.path.isdir(f"/lib/{multiarch}") else "lib64" if abi[1] == 64 else "lib"
+    values = {"ORIGIN": os.path.dirname(owner), "LIB": lib, "PLATFORM": abi[0]}
+    entries = re.split(f"[{separators}]", text)[:MAX_FOLDERS]
+    return [_TOKEN.sub(lambda match: values[match[1] or match[2]], entry) or "." for entry in entries]
+
+
+class Loader:
+    def __init__(self, env: Mapping[str, str], hwcaps: tuple[str, ...] = (), root: str = "") -> None:
+        """`hwcaps` are the glibc-hwcaps subfolders that the CPU allows, best first."""
+        self._env = env
+        self._hwcaps = hwcaps
+        self._root = root
+        self._executable: Optional[Loaded] = None
+        self._variants = functools.cache(self._existing_variants)
+
+    def start(self, executable: Optional[str], stand_in: str) -> Image:
+        """A process before any import. Without an executable, `stand_in` gives the architecture."""
+        image = Image()
+        if executable:
+            with contextlib.suppress(OSError, AuditError):  # it may be a wrapper script
+                path = os.path.realpath(executable)
+                self._executable = Loaded(path, _linkage(path), "the executable")
+        main = self._executable or Loaded(
+            stand_in, Linkage(_linkage(stand_in).abi, None, (), None, None, False), ""
+        )
+        preloads = (
+            self._env.get("LD_PRELOAD", "") + " " + (read_if_there(f"{self._root}/etc/ld.so.preload") or "")
+        )
+        for name in re.findall(r"[^\s:]+", preloads)[:MAX_FOLDERS]:
+            if isinstance(found := self.resolve(name, main), Loaded):
+                self._add(image, name, Loaded(found.path, found.linkage, "LD_PRELOAD"))
+        self._follow(image, [main, *image.libraries])
+        return image
+
+    def dlopen(self, image: Image, path: str, found_by: str = "import") -> None:
+        if library := self._add(image, path, Loaded(path, _linkage(path), found_by)):
+            self._follow(image, [library])
+
+    def resolve(self, name: str, parent: Loaded) -> Union[Loaded, Unresolved]:
+        sought = []
+        for found_by, folder, paths in self._candidates(name, parent):
+            sought.append(folder)
+            for path in paths:
+                try:
+                    linkage = _linkage(path)
+                except OSError:
+                    continue
+                except AuditError as error:
+                    return Unresolved(name, parent, tuple(sought), str(error))
+                if linkage.abi == parent.linkage.abi:
+                    return Loaded(path, linkage, found_by, parent)
+        return Unresolved(name, parent, tuple(sought))
+
+    def _follow(self, image: Image, queue: list[Loaded]) -> None:
+        for parent in queue:
+            for name in parent.linkage.needed:
+                if name in image.by_name:
+                    continue
+                if len(image.by_name) > MAX_NEEDS:
+                    raise AuditError(f"{parent.path}: needs more than the limit of {MAX_NEEDS} libraries")
+                found = self.resolve(name, parent)
+                if isinstance(found, Unresolved):
+                    image.unresolved.append(found)
+                    image.by_name[name] = None
+                elif self._add(image, name, found):
+                    queue.append(found)
+
+    def _add(self, image: Image, name: str, library: Loaded) -> Optional[Loaded]:
+        """Returns the library unless the same file was loaded before."""
+        earlier = (other for other in image.libraries if other.linkage == library.linkage)
+        same = next((other for other in earlier if os.path.samefile(other.path, library.path)), None)
+        image.by_name[name] = same or library
+        if same:
+            return None
+        image.by_name.setdefault(library.linkage.soname or name, library)
+        image.libraries.append(library)
+        return library
+
+    def _candidates(self, name: str, parent: Loaded) -> Iterator[tuple[str, str, list[str]]]:
+        """In the loader's order: how a file there would be found, the place, and the paths to try."""
+        abi = parent.linkage.abi
+
+        def within(found_by: str, folders: list[str]) -> Iterator[tuple[str, str, list[str]]]:
+            for folder in folders:
+                yield found_by, folder, [os.path.join(variant, name) for variant in self._variants(folder)]
+
+        if "/" in name:
+            yield "its path", name, search_path(name, parent.path, abi, "\0")
+            return
+        if parent.linkage.runpath is None:
+            for owner in self._ancestry(parent):
+                if owner.linkage.runpath is None:
+                    yield from within("RPATH", search_path(owner.linkage.rpath, owner.path, abi))
+        main = self._executable or parent
+        yield from within(
+            "LD_LIBRARY_PATH", search_path(self._env.get("LD_LIBRARY_PATH"), main.path, abi, ":;")
+        )
+        yield from within("RUNPATH", search_path(parent.linkage.runpath, parent.path, abi))
+        defaults = self._default_folders(abi)
+        cached = _ld_cache(self._root).get(name, [])
+        if parent.linkage.no_default_libraries:
+            cached, defaults = [path for path in cached if os.path.dirname(path) not in defaults], []
+        yield "ld.so.cache", "ld.so.cache", cached
+        yield from within("a system folder", defaults)
+
+    def _ancestry(self, library: Optional[Loaded]) -> Iterator[Loaded]:
+        while library:
+            yield library
+            library = library.parent
+        if self._executable:
+            yield self._executable
+
+    def _default_folders(self, abi: tuple[str, int]) -> list[str]:
+        names = (f"lib/{_multiarch(abi)}", "lib64", "lib")
+        return [f"{self._root}{top}/{name}" for name in names for top in ("", "/usr")]
+
+    def _existing_variants(self, folder: str) -> list[str]:
+        variants = [*(f"{folder}/glibc-hwcaps/{level}" for level in self._hwcaps), folder]
+        return [
+            os.path.join(os.getcwd(), path) if path[0] != "/" else path
+            for path in variants
+            if os.path.isdir(path)
+        ]
+
+
+def _multiarch(abi: tuple[str, int]) -> str:
+    return f"{_MULTIARCH.get(abi[0], abi[0])}-linux-gnu"
+
+
+@functools.cache
+def _ld_cache(root: str) -> dict[str, list[str]]:
+    try:
+        return parse_ld_cache(read_bytes(f"{root}/etc/ld.so.cache", 16))
+    except (OSError, AuditError):
+        return {}
+
+
+def _linkage(path: str) -> Linkage:
+    status = os.stat(path)
+    return _read_linkage(path, status.st_ino, status.st_size, status.st_ctime_ns)
+
+
+@functools.lru_cache(maxsize=512)
+def _read_linkage(path: str, *_identity: int) -> Linkage:
+    """Cached, as every install of a sweep needs the same system libraries."""
+    with open_elf(path) as elf:
+        return elf.linkage()

@@ -1,0 +1,38 @@
+"""Ask a program a question: the interpreter for its path, or the module tool for an environment."""
+
+import os
+import signal
+import subprocess
+import tempfile
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from tfaudit.errors import AuditError
+from tfaudit.gather.files import MB
+
+TIMEOUT_S = 60
+
+
+class Answer(NamedTuple):
+    status: int
+    output: bytes
+    complaint: str  # its stderr, on one line
+
+
+def ask(command: Sequence[str], env: Mapping[str, str], what: str) -> Answer:
+    # Files, not pipes: a daemon that a modulefile starts would hold a pipe open.
+    with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
+        child = subprocess.Popen(
+            command, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=errors, start_new_session=True
+        )
+        try:
+            status = child.wait(TIMEOUT_S)
+        except subprocess.TimeoutExpired:
+            raise AuditError(f"{what}: no answer within {TIMEOUT_S} s") from None
+        finally:
+            if child.poll() is None:
+                os.killpg(child.pid, signal.SIGKILL)
+                child.wait()
+        output.seek(0)
+        errors.seek(0)
+        return Answer(status, output.read(16 * MB), " ".join(os.fsdecode(errors.read(2000)).split()))
