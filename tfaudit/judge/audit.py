@@ -1,0 +1,53 @@
+"""Facts to one audit."""
+
+from collections.abc import Iterator
+
+from tfaudit.judge.build import decide
+from tfaudit.judge.findings import all_findings
+from tfaudit.judge.findings.instructions import why_not_compared
+from tfaudit.judge.onednn import onednn_state
+from tfaudit.judge.situation import Situation
+from tfaudit.judge.threads import predict
+from tfaudit.model.facts import Facts
+from tfaudit.model.options import Options
+from tfaudit.model.report import RANK, Audit
+from tfaudit.model.rules import Rules
+
+
+def situation_of(audit: Audit, rules: Rules) -> Situation:
+    return Situation(audit.facts, audit.build, rules)
+
+
+def judge(target: str, facts: Facts, options: Options, rules: Rules) -> Audit:
+    situation = Situation(facts, decide(facts.install, rules), rules)
+    threads = predict(situation)
+    findings = sorted(
+        all_findings(situation, threads, options.expect), key=lambda found: -RANK[found.severity]
+    )
+    unwanted = {
+        found.id
+        for found in findings
+        if found.id in options.ignore or found.id not in (options.only or [found.id])
+    }
+    return Audit(
+        target=target,
+        path=facts.install.path,
+        version=facts.install.version,
+        build=situation.build,
+        onednn=onednn_state(situation),
+        threads=threads,
+        findings=tuple(found for found in findings if found.id not in unwanted),
+        suppressed=tuple(found.id for found in findings if found.id in unwanted),
+        left_out=tuple(_left_out(situation)),
+        facts=facts,
+    )
+
+
+def _left_out(situation: Situation) -> Iterator[str]:
+    facts = situation.facts
+    yield from facts.install.left_out + facts.process.left_out + facts.job.machine.left_out
+    if reason := why_not_compared(situation):
+        yield f"instructions: {reason}"
+    for name in situation.variables:
+        if name in situation.rules.variable and not situation.rules.variable[name].modelled:
+            yield f"the effect of {name}: the prediction does not model it"

@@ -1,0 +1,63 @@
+"""Evidence to verdict."""
+
+from collections.abc import Iterator
+from typing import Optional
+
+from tfaudit.judge.conditions import applicable, found_ids, label, objections
+from tfaudit.model.facts import Install
+from tfaudit.model.report import Build
+from tfaudit.model.rules import Decision, Rules, release
+
+
+def decide(install: Install, rules: Rules) -> Build:
+    row, reason = _choose(install, rules)
+    return Build(
+        config=row.config if row else "unknown",
+        threading=row.threading if row else "unknown",
+        arch=install.arch,
+        isa=install.isa,
+        evidence=install.evidence,
+        system=install.system,
+        gpu=install.gpu,
+        rule=row.id if row else None,
+        reason=reason,
+        ruled_out=tuple(_ruled_out(row, install, rules)),
+        caveats=tuple(_caveats(row, install, rules)),
+    )
+
+
+def _choose(install: Install, rules: Rules) -> tuple[Optional[Decision], str]:
+    rows = applicable(rules.decision, install)
+    found = found_ids(install)
+    sought = {evidence.id for evidence in install.evidence}
+    unproven = [label(name, install) for name in rules.reading.proof if name in sought - found]
+    if not sought.intersection(rules.reading.proof):
+        unproven = list(rules.reading.proof)
+    # Only an OpenMP verdict stands on found markers alone.
+    if unproven and not (rows and rows[0].threading == "openmp"):
+        return None, f"the library is damaged or not TensorFlow's: it lacks {', '.join(unproven)}"
+    if not rows:
+        telling = [name for row in rules.decision for name in row.when.absent if name in found]
+        return None, f"no known config has this mix of markers: {_listed(telling, install) or 'none at all'}"
+    if len({(row.config, row.threading) for row in rows}) > 1:
+        return None, f"the version is unknown, and decides between {' and '.join(row.config for row in rows)}"
+    return rows[-1], rows[-1].because
+
+
+def _listed(names: list[str], install: Install) -> str:
+    return ", ".join(label(name, install) for name in dict.fromkeys(names))
+
+
+def _ruled_out(chosen: Optional[Decision], install: Install, rules: Rules) -> Iterator[str]:
+    for config in dict.fromkeys(row.config for row in rules.decision):
+        against = [list(objections(row.when, install)) for row in rules.decision if row.config == config]
+        if not (chosen and chosen.config == config) and all(against):
+            yield f"{config}: {'; '.join(min(against, key=len))}"
+
+
+def _caveats(row: Optional[Decision], install: Install, rules: Rules) -> Iterator[str]:
+    version, newest = release(install.version), release(rules.reading.newest_release)
+    if version and newest and version > newest:
+        yield f"this release is newer than the rules, and was judged by those for {rules.reading.newest_release}"
+    if row and not row.confirmed:
+        yield "no real build has confirmed this rule"

@@ -1,0 +1,24 @@
+"""Every check. Conditions and arithmetic are here; severities and wording are in rules/findings.toml."""
+
+from collections.abc import Iterator
+
+from tfaudit.judge.findings import install, instructions, libraries, pools, variables
+from tfaudit.judge.situation import Situation
+from tfaudit.model.report import Finding, Threads
+
+
+def all_findings(situation: Situation, threads: Threads, expect: tuple[str, ...]) -> Iterator[Finding]:
+    yield from install.unexpected_build(situation, expect)
+    yield from pools.competing_pools(situation, threads)
+    yield from install.openmp_build(situation)
+    yield from pools.thread_limit(situation, threads)
+    yield from pools.thread_binding(situation)
+    yield from pools.blas_threads(situation, threads)
+    yield from pools.smt_threads(situation, threads)
+    yield from variables.unusable_variables(situation)
+    yield from libraries.duplicate_openmp(situation)
+    yield from libraries.missing_library(situation)
+    yield from instructions.instructions(situation)
+    yield from install.mixed_install(situation)
+    yield from install.shadowed_install(situation)
+    yield from install.mkl_hides_gpu(situation)

@@ -1,0 +1,72 @@
+"""Findings about the build and the install themselves."""
+
+from collections.abc import Iterator
+
+from tfaudit.judge.findings.wording import applies, lasting_fix, say
+from tfaudit.judge.onednn import onednn_state
+from tfaudit.judge.situation import Situation
+from tfaudit.model.facts import Copy
+from tfaudit.model.report import Finding
+
+
+def unexpected_build(situation: Situation, expect: tuple[str, ...]) -> Iterator[Finding]:
+    build = situation.build
+    if expect and build.config not in expect and build.threading not in expect:
+        fix = lasting_fix(situation) if build.threading == "openmp" else situation.phrase("fix_expectation")
+        words = {"config": build.config, "threading": build.threading, "expected": " or ".join(expect)}
+        yield say(situation, "unexpected-build", fix=fix, **words)
+
+
+def openmp_build(situation: Situation) -> Iterator[Finding]:
+    if situation.build.threading == "openmp":
+        yield say(situation, "openmp-build", fix=lasting_fix(situation))
+
+
+def mixed_install(situation: Situation) -> Iterator[Finding]:
+    install, build = situation.facts.install, situation.build
+    if len(install.distributions) > 1:
+        claimants = " and ".join(f"{owner.name} {owner.version}" for owner in install.distributions)
+        yield say(situation, "mixed-install", claimants=claimants)
+    if build.config != "unknown":
+        wrong = "mkl" if build.config == "none" else "eigen" if build.threading == "openmp" else None
+        liars = [name for name in install.conda_packages if name.rpartition("-")[2].split("_")[0] == wrong]
+        if liars:
+            yield say(
+                situation,
+                "mixed-install",
+                "conda",
+                packages=", ".join(liars),
+                claim=wrong,
+                config=build.config,
+            )
+
+
+def shadowed_install(situation: Situation) -> Iterator[Finding]:
+    process = situation.facts.process
+    if len(process.copies) > 1:
+        winner, *hidden = process.copies
+        case = {"venv": "venv", "user site": "user_site", "PYTHONPATH": "pythonpath"}.get(
+            winner.place, "main"
+        )
+        yield say(
+            situation,
+            "shadowed-install",
+            case,
+            winner=_named(winner),
+            hidden=" and ".join(map(_named, hidden)),
+        )
+    if process.replaced:
+        yield say(situation, "shadowed-install", "library", files=", ".join(process.replaced))
+
+
+def _named(copy: Copy) -> str:
+    return f"{copy.version or 'TensorFlow'} in {copy.path} ({copy.place})"
+
+
+def mkl_hides_gpu(situation: Situation) -> Iterator[Finding]:
+    build = situation.build
+    affected = (
+        build.config == "mkl" and build.gpu == "cuda" and applies(situation, "mkl-hides-gpu", "affected")
+    )
+    if affected and onednn_state(situation).enabled:
+        yield say(situation, "mkl-hides-gpu", fix=lasting_fix(situation))

@@ -1,0 +1,51 @@
+"""Findings about what would load."""
+
+from collections.abc import Iterator
+
+from tfaudit.judge.findings.wording import say
+from tfaudit.judge.situation import Situation
+from tfaudit.model.facts import Missing
+from tfaudit.model.report import Finding
+
+_MOST_LISTED = 6
+
+
+def duplicate_openmp(situation: Situation) -> Iterator[Finding]:
+    users: dict[str, str] = {}
+    for runtime in situation.facts.process.runtimes:
+        if runtime.family == "llvm" and runtime.path:
+            users.setdefault(runtime.path, runtime.user)
+    if len(users) > 1:
+        yield say(
+            situation,
+            "duplicate-openmp",
+            runtimes=" and ".join(f"{path} ({user})" for path, user in users.items()),
+        )
+
+
+def missing_library(situation: Situation) -> Iterator[Finding]:
+    process = situation.facts.process
+    for missing in process.missing:
+        if missing.bundled or missing.unusable:
+            case = "unusable" if missing.unusable else "bundled"
+            yield say(situation, "missing-library", case, cause=missing.unusable, **_words([missing]))
+    if others := [missing for missing in process.missing if not (missing.bundled or missing.unusable)]:
+        yield say(
+            situation,
+            "missing-library",
+            "main" if process.environment_known else "elsewhere",
+            **_words(others),
+        )
+
+
+def _words(missing: list[Missing]) -> dict[str, str]:
+    return {
+        "names": _shortened([library.name for library in missing]),
+        "needed_by": missing[0].needed_by,
+        "sought": _shortened(list(missing[0].sought)),
+    }
+
+
+def _shortened(items: list[str]) -> str:
+    more = f" and {len(items) - _MOST_LISTED} more (-v lists all)" if len(items) > _MOST_LISTED else ""
+    return ", ".join(items[:_MOST_LISTED]) + more

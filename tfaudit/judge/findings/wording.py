@@ -1,0 +1,46 @@
+"""Put a finding into the rules' words."""
+
+import re
+from collections.abc import Mapping
+
+from tfaudit.judge.conditions import holds
+from tfaudit.judge.situation import Situation
+from tfaudit.model.report import Finding
+from tfaudit.model.text import Filled, assignments, fill, join_lines
+
+_SAFE_IN_A_SHELL = re.compile(r"[A-Za-z0-9][\w.-]*", re.ASCII)
+
+
+def say(situation: Situation, finding: str, case: str = "main", /, **values: object) -> Finding:
+    rule = situation.rules.finding[finding]
+    text = rule.case[case]
+    return Finding(
+        finding,
+        text.severity or rule.severity,
+        str(fill(text.message, **values)),
+        str(fill(text.advice, **values)),
+    )
+
+
+def applies(situation: Situation, finding: str, condition: str) -> bool:
+    return holds(situation.rules.finding[finding].when[condition], situation.facts.install)
+
+
+def exports(*choices: tuple[Mapping[str, str], str]) -> Filled:
+    """Lines to paste, each with its remark. A choice without variables is left out."""
+    lines = [(f"  export {assignments(values)}", remark) for values, remark in choices if values]
+    width = max((len(line) for line, _ in lines), default=0)
+    return join_lines(f"{line:{width}}   # {remark}" if remark else line for line, remark in lines)
+
+
+def lasting_fix(situation: Situation) -> Filled:
+    install = situation.facts.install
+    if install.arch == "aarch64":
+        return situation.phrase("fix_arm")
+    if applies(situation, "openmp-build", "unproven_fix"):
+        return situation.phrase("fix_old")
+    if install.origin != "pip":
+        return situation.phrase(f"fix_{install.origin}")
+    names = [owner.name for owner in install.distributions if _SAFE_IN_A_SHELL.fullmatch(owner.name)]
+    pin = f"=={install.version}" if _SAFE_IN_A_SHELL.fullmatch(install.version or "") else ""
+    return situation.phrase("fix_pip", installed=" ".join(names) or "tensorflow", pin=pin)
