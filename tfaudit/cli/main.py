@@ -1,0 +1,241 @@
+"""The commands. Each parses, makes one call, and prints."""
+
+import io
+import sys
+from pathlib import Path
+from typing import Any, NoReturn, Optional
+
+import click
+
+from tfaudit import __version__, api
+from tfaudit.cli import output
+from tfaudit.cli.options import (
+    expect_option,
+    finding_options,
+    format_option,
+    job_options,
+    rules_option,
+    run_options,
+    verbose_option,
+)
+from tfaudit.errors import UsageError, describe
+from tfaudit.model.report import CLEAN, FAIL_ON, NOT_AUDITED
+from tfaudit.show.settings import FORMS, SHELL_FORMS, render_settings, settings_remarks
+
+WRONG_USAGE, INTERRUPTED = 2, 130
+
+_CONTEXT = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
+# What follows the first word of a command belongs to that command, even without `--`.
+_RUN_CONTEXT = {**_CONTEXT, "allow_interspersed_args": False}
+
+
+@click.command(context_settings=_CONTEXT)
+@click.argument("targets", metavar="[TARGET]...", nargs=-1)
+@format_option("text", "json", "markdown", "csv")
+@job_options
+@expect_option
+@click.option(
+    "--fail-on",
+    type=click.Choice(list(FAIL_ON), case_sensitive=False),
+    default="warning",
+    help="The lowest severity that exits 1; default warning.",
+)
+@finding_options
+@click.option(
+    "-r",
+    "--recursive",
+    is_flag=True,
+    help="Find every install under the targets, and judge it for a nominal node.",
+)
+@verbose_option
+@click.option("-q", "--quiet", is_flag=True, help="Print nothing when there is no warning or error.")
+@click.version_option(__version__, prog_name="tfaudit", message="%(prog)s %(version)s")
+def audit(
+    targets: tuple[str, ...],
+    form: str,
+    fail_on: str,
+    recursive: bool,
+    verbose: bool,
+    quiet: bool,
+    **given: Any,
+) -> int:
+    """Tell how a TensorFlow was built, and whether its threads will fight over the CPUs, without running it.
+
+    A TARGET is site-packages, the package directory, a venv or prefix, a Python, one shared object, a
+    .whl, module:NAME[,NAME...] or a saved JSON report. With none, it is what `python` would import.
+
+    \b
+    Other commands, each with its own --help:
+      tfaudit compare A B          what differs between two installs
+      tfaudit settings [TARGET]    variables that fit the CPUs
+      tfaudit explain [ID]         a finding or a build config in full
+      tfaudit probe [-- COMMAND]   run it and measure its threads
+      tfaudit tune [-- COMMAND]    time it under candidate settings
+      tfaudit hook                 print the EasyBuild hooks file
+
+    Exit status: 0 clean, 1 findings, 2 wrong usage, 3 something could not be audited.
+    """
+    options, rules = api.prepare(**given)
+    report = (
+        api.sweep(targets, options, rules, output.progress)
+        if recursive
+        else api.audit_each(targets, options, rules)
+    )
+    if not quiet or report.exit_status() != CLEAN:
+        output.write_report(report, rules, form, verbose)
+    return report.exit_status(fail_on)
+
+
+@click.command(context_settings=_CONTEXT)
+@click.argument("a")
+@click.argument("b")
+@format_option("text", "json", "markdown", "csv")
+@job_options
+@finding_options
+@verbose_option
+def compare(a: str, b: str, form: str, verbose: bool, **given: Any) -> int:
+    """Show what differs between two targets, and what that means. Exits 1 if config or threading differs."""
+    options, rules = api.prepare(**given)
+    report = api.compare(a, b, options, rules)
+    output.write_report(report, rules, form, verbose)
+    return report.exit_status()
+
+
+@click.command(context_settings=_CONTEXT)
+@click.argument("target", required=False)
+@format_option(*FORMS)
+@job_options
+def settings(target: Optional[str], form: str, **given: Any) -> int:
+    """Print variables that fit the build and the CPUs, for a shell, a module file's footer or an easyconfig.
+
+    The footers (lmod, tcl, easyconfig) hold no CPU count, and yield to a value that the user has set.
+    """
+    options, rules = api.prepare(**given)
+    report = api.audit_one(target, options, rules)
+    if report.exit_status("never") != CLEAN:
+        output.write_problems(report)
+        return NOT_AUDITED
+    chosen, outcome = api.settings(report.audits[0], options, rules)
+    output.write(render_settings(chosen, form))
+    for remark in settings_remarks(chosen, outcome) if form in SHELL_FORMS else ():
+        output.complain(remark)
+    return CLEAN
+
+
+@click.command(context_settings=_CONTEXT)
+@click.argument("name", metavar="[ID]", required=False)
+@rules_option
+def explain(name: Optional[str], **given: Any) -> int:
+    """Explain a finding or a build config in full, or list them all."""
+    from tfaudit.show.explain import render_explanation
+
+    output.write(render_explanation(name, api.prepare(**given)[1], output.new_page()))
+    return CLEAN
+
+
+@click.command(context_settings=_RUN_CONTEXT)
+@run_options
+@click.option(
+    "--timeout",
+    metavar="SECONDS",
+    type=click.FloatRange(0, min_open=True),
+    help="End the command after this time.",
+)
+@job_options
+@finding_options
+@verbose_option
+def probe(
+    command: tuple[str, ...],
+    python: Optional[str],
+    module: Optional[str],
+    workload: str,
+    form: str,
+    timeout: Optional[float],
+    verbose: bool,
+    **given: Any,
+) -> int:
+    """Run COMMAND, or a built-in model, and measure its threads beside the prediction."""
+    from tfaudit.measure.probe import probe as run_probe
+    from tfaudit.measure.request import Request
+
+    options, rules = api.prepare(**given)
+    report = run_probe(
+        Request(command, python, module, workload), options, rules, timeout, to_stderr=form == "json"
+    )
+    output.write_report(report, rules, form, verbose)
+    return INTERRUPTED if report.measured and report.measured.stopped == "interrupt" else report.exit_status()
+
+
+@click.command(context_settings=_RUN_CONTEXT)
+@run_options
+@click.option(
+    "--budget",
+    metavar="SECONDS",
+    type=click.FloatRange(0, min_open=True),
+    default=300,
+    help="The time to spend; default 300.",
+)
+@click.option(
+    "--metric",
+    metavar="REGEX",
+    help="Rank by the last figure that this matches in the output, not by wall time.",
+)
+@click.option("--higher-is-better", is_flag=True, help="The metric is a rate, not a time.")
+@job_options
+def tune(
+    command: tuple[str, ...],
+    python: Optional[str],
+    module: Optional[str],
+    workload: str,
+    form: str,
+    budget: float,
+    metric: Optional[str],
+    higher_is_better: bool,
+    **given: Any,
+) -> int:
+    """Run COMMAND, or a built-in model, many times under candidate settings, and name the best."""
+    from tfaudit.measure.request import Request
+    from tfaudit.measure.tune import Goal
+    from tfaudit.measure.tune import tune as run_tune
+
+    options, rules = api.prepare(**given)
+    goal = Goal(budget, metric, higher_is_better)
+    with output.time_bar() as advance:
+        report = run_tune(
+            Request(command, python, module, workload), goal, options, rules, output.complain, advance
+        )
+    output.write_report(report, rules, form)
+    return INTERRUPTED if report.tuning and report.tuning.stopped == "interrupt" else report.exit_status()
+
+
+@click.command(context_settings=_CONTEXT)
+def hook() -> int:
+    """Print a hooks file for `eb --hooks`, which audits each TensorFlow after its sanity check."""
+    output.write((Path(__file__).parent.parent / "scripts/easybuild_hooks.py").read_text("utf-8").rstrip())
+    return CLEAN
+
+
+COMMANDS = {command.name: command for command in (compare, settings, explain, probe, tune, hook)}
+
+
+def run(arguments: list[str]) -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    command, name = audit, "tfaudit"
+    if arguments and arguments[0] in COMMANDS:
+        command, name, arguments = COMMANDS[arguments[0]], f"tfaudit {arguments[0]}", arguments[1:]
+    try:
+        status = command.main(arguments, name, standalone_mode=False)
+    except click.ClickException as error:
+        error.show()
+        status = WRONG_USAGE
+    except UsageError as error:
+        for line in str(error).split("\n"):
+            output.complain(line)
+        status = WRONG_USAGE
+    except click.Abort:
+        status = INTERRUPTED
+    except Exception as error:  # Python's own status, 1, would read as "findings"
+        output.complain(describe(error))
+        status = NOT_AUDITED
+    sys.exit(status)

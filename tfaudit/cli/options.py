@@ -1,0 +1,93 @@
+"""The options that several commands share."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _variables(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> dict[str, str]:
+    for text in texts:
+        name, equals, _ = text.partition("=")
+        if not equals or not name.isidentifier():
+            raise click.BadParameter(f"{text!r} is not NAME=VALUE")
+    return {name: value for name, _, value in (text.partition("=") for text in texts)}
+
+
+def _all(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
+    def apply(function: F) -> F:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return apply
+
+
+def format_option(*forms: str) -> Callable[[F], F]:
+    choice = click.Choice(forms, case_sensitive=False)
+    return click.option(
+        "--format", "form", type=choice, default=forms[0], help=f"The form of the output; default {forms[0]}."
+    )
+
+
+rules_option = click.option("--rules", metavar="DIR", help="A site's own rules, on top of the shipped ones.")
+verbose_option = click.option(
+    "-v", "--verbose", is_flag=True, help="All evidence, and why each other config was ruled out."
+)
+expect_option = click.option(
+    "--expect",
+    metavar="NAME[,NAME]",
+    multiple=True,
+    help="Configs or threadings; any other build is an error.",
+)
+
+job_options = _all(
+    click.option(
+        "--cpus",
+        metavar="N|SxCxT",
+        help="Judge for this many CPUs, or sockets x cores x threads, not for this host.",
+    ),
+    click.option("--processes", metavar="N", type=int, help="TensorFlow processes that share those CPUs."),
+    click.option(
+        "--inter-op", metavar="N", type=int, help="The inter-op pool size that the program sets in code."
+    ),
+    click.option(
+        "--intra-op", metavar="N", type=int, help="The intra-op pool size that the program sets in code."
+    ),
+    click.option(
+        "--thread-limit", metavar="N", type=int, help="Judge for this limit on threads, as `ulimit -u` gives."
+    ),
+    click.option(
+        "--env",
+        metavar="NAME=VALUE",
+        multiple=True,
+        callback=_variables,
+        help="Set this variable; repeatable.",
+    ),
+    click.option("--clean-env", is_flag=True, help="Ignore the threading variables that tfaudit inherited."),
+    click.option(
+        "--keep-modules", is_flag=True, help="Load modules on top of the loaded ones, without a purge."
+    ),
+    click.option("--microarch", metavar="NAME", help="Judge for this CPU type: haswell, zen2, power9le..."),
+    rules_option,
+)
+
+finding_options = _all(
+    click.option("--ignore", metavar="ID", multiple=True, help="Leave this finding out; repeatable."),
+    click.option("--only", metavar="ID", multiple=True, help="Report only this finding; repeatable."),
+)
+
+run_options = _all(
+    click.argument("command", nargs=-1, type=click.UNPROCESSED),
+    click.option("--python", metavar="EXE", help="The Python whose TensorFlow is used; default python."),
+    click.option("--module", metavar="NAME[,NAME]", help="Load these modules first."),
+    click.option(
+        "--workload",
+        type=click.Choice(["both", "dense", "conv"], case_sensitive=False),
+        default="both",
+        help="The built-in model to run when there is no command; default both.",
+    ),
+    format_option("text", "json"),
+)

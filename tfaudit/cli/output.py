@@ -1,0 +1,96 @@
+"""Results go to stdout, everything else to stderr."""
+
+import contextlib
+import os
+import shutil
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+import click
+
+from tfaudit.model.report import NOT_AUDITED, Report
+from tfaudit.model.rules import Rules
+from tfaudit.model.text import printable
+from tfaudit.show.page import WIDTH, Page
+
+T = TypeVar("T")
+
+_NARROWEST = 60
+
+
+def new_page() -> Page:
+    return Page(max(_NARROWEST, min(WIDTH, shutil.get_terminal_size().columns)) if _on_terminal() else WIDTH)
+
+
+def _on_terminal() -> bool:
+    return sys.stdout is not None and sys.stdout.isatty()
+
+
+def complain(message: str) -> None:
+    with contextlib.suppress(OSError):
+        click.echo(f"tfaudit: {printable(message)}", err=True)
+
+
+def write(text: str) -> None:
+    """A reader that left early changes no status. Output that was lost does."""
+    try:
+        click.echo(text, color=_on_terminal() and not os.environ.get("NO_COLOR"))
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python fails again as it exits
+        if not isinstance(error, BrokenPipeError):
+            complain(f"cannot write the output: {error.strerror}")
+            sys.exit(NOT_AUDITED)
+
+
+def write_problems(report: Report) -> None:
+    for error in report.errors:
+        complain(
+            error.message if error.target.rstrip("/") in error.message else f"{error.target}: {error.message}"
+        )
+    for audit in report.audits:
+        if audit.build.config == "unknown":
+            complain(f"{audit.path}: the build is unknown: {audit.build.reason}")
+
+
+def write_report(report: Report, rules: Rules, form: str, verbose: bool = False) -> None:
+    if form == "json":
+        text = report.to_json()
+    elif form == "markdown":
+        from tfaudit.show.markdown import render_markdown
+
+        text = render_markdown(report, rules, verbose)
+    elif form == "csv":
+        from tfaudit.show.spreadsheet import render_csv
+
+        text = render_csv(report)
+    else:
+        from tfaudit.show.text import render_text
+
+        text = render_text(report, rules, new_page(), verbose)
+    if text:
+        write(text)
+    write_problems(report)
+
+
+def progress(items: Sequence[T]) -> Iterator[T]:
+    if not sys.stderr.isatty():
+        yield from items
+        return
+    with click.progressbar(items, file=sys.stderr, show_pos=True) as bar:
+        yield from bar
+
+
+@contextlib.contextmanager
+def time_bar() -> Iterator[Callable[[float], None]]:
+    """Gives a function that takes the share of the time that is spent. The bar appears on its first call."""
+    with contextlib.ExitStack() as stack:
+        bars = []
+
+        def advance(share: float) -> None:
+            if not bars and sys.stderr.isatty():
+                bars.append(stack.enter_context(click.progressbar(length=100, file=sys.stderr)))
+            for bar in bars:
+                bar.update(min(100, round(100 * share)) - bar.pos)
+
+        yield advance

@@ -1,0 +1,38 @@
+"""A finding or a build config in full."""
+
+from typing import Optional
+
+from tfaudit.errors import UsageError
+from tfaudit.model.rules import Rules
+from tfaudit.show.page import Page
+
+
+def render_explanation(name: Optional[str], rules: Rules, page: Page) -> str:
+    if name is None:
+        page.table(
+            [
+                ("finding", "severity", "when"),
+                *((key, rule.severity, rule.summary) for key, rule in rules.finding.items()),
+            ],
+            page.width - 38,
+        )
+        page.gap()
+        page.table([("config", "built with"), *((key, rule.title) for key, rule in rules.config.items())])
+        return page.text()
+    key = name.strip().lower()
+    if finding := rules.finding.get(key):
+        page.heading(f"{key} ({finding.severity})")
+        paragraphs = [f"{finding.summary}.", *finding.explanation.split("\n\n")]
+    elif config := rules.config.get(key):
+        page.heading(f"{key}: {config.title}")
+        signs = dict.fromkeys(row.because for row in rules.decision if row.config == key)
+        paragraphs = [
+            *config.explanation.split("\n\n"),
+            *(f"A build is {key} when {sign}." for sign in signs),
+        ]
+    else:
+        raise UsageError(f"{name!r} is neither a finding nor a config; `tfaudit explain` lists them")
+    for paragraph in paragraphs:
+        page.gap()
+        page.paragraph(" ".join(paragraph.split()))
+    return page.text()

@@ -1,0 +1,76 @@
+"""A report for an issue or a wiki."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+from tfaudit.model.report import Audit, Report
+from tfaudit.model.rules import Rules
+from tfaudit.model.text import printable
+from tfaudit.show import tables
+from tfaudit.show.audit import shown_evidence, threads_line, title, verdict
+
+# An underscore inside a word is plain text, which keeps variable names readable.
+_ACTIVE = re.compile(r"[\\`*\[\]|#~$!]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])|:(?=//)|(?<=www)\.")
+_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
+
+
+def render_markdown(report: Report, rules: Rules, verbose: bool) -> str:
+    blocks: list[str] = []
+    if report.sweep:
+        blocks += [
+            _table(tables.install_rows(report, tables.BRIEF)),
+            *map(_escape, tables.sweep_summary(report)),
+        ]
+    if comparison := report.comparison:
+        blocks.append(
+            "\n".join(f"- **{side}**: {_escape(title(audit))}" for side, audit in zip("AB", report.audits))
+        )
+        blocks += [
+            _table(tables.comparison_rows(comparison)),
+            _escape(comparison.meaning),
+            *_advice(comparison.advice),
+        ]
+    for audit in report.audits if verbose or not blocks else ():
+        blocks += _audit(audit, rules, verbose)
+    blocks += (f"**Not audited**: {_escape(error.message)}" for error in report.errors)
+    return "\n\n".join(blocks)
+
+
+def _audit(audit: Audit, rules: Rules, verbose: bool) -> Iterator[str]:
+    yield f"## {_escape(title(audit))}"
+    facts = [
+        ("Build", verdict(audit, rules)),
+        *(("Caveat", caveat) for caveat in audit.build.caveats),
+        ("oneDNN", audit.onednn.reason),
+        ("Threads", threads_line(audit)),
+        *(("Unchecked", check) for check in audit.left_out),
+        *(("Left out by --ignore or --only", name) for name in audit.suppressed),
+    ]
+    yield "\n".join(f"- **{label}**: {_escape(text)}" for label, text in facts)
+    evidence = shown_evidence(audit, rules, verbose)
+    rows = [
+        (each.marker, "found" if each.found else "absent", os.path.basename(each.file)) for each in evidence
+    ]
+    yield _table([("marker", "state", "file"), *rows])
+    for finding in audit.findings:
+        yield f"**{finding.severity}** `{finding.id}`: {_escape(finding.message)}"
+        yield from _advice(finding.advice)
+
+
+def _advice(advice: str) -> Iterator[str]:
+    for is_command, lines in groupby(
+        filter(None, advice.split("\n")), key=lambda line: line.startswith("  ")
+    ):
+        # Indented, not fenced: no text can close such a block.
+        yield "\n".join(f"  {printable(line)}" if is_command else _escape(line) for line in lines)
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    lines = [f"| {' | '.join(map(_escape, row))} |" for row in rows]
+    return "\n".join([lines[0], "|---" * len(rows[0]) + "|", *lines[1:]])
+
+
+def _escape(text: str) -> str:
+    return _ACTIVE.sub(r"\\\g<0>", printable(text)).translate(_ENTITIES)

@@ -1,0 +1,25 @@
+"""A report as CSV, one row for each install."""
+
+import csv
+import io
+
+from tfaudit.model.report import Report
+from tfaudit.model.text import printable
+from tfaudit.show import tables
+
+
+def render_csv(report: Report) -> str:
+    rows = (
+        tables.comparison_rows(report.comparison)
+        if report.comparison
+        else tables.install_rows(report, tables.FULL)
+    )
+    output = io.StringIO()
+    csv.writer(output, lineterminator="\n").writerows([_inert(cell) for cell in row] for row in rows)
+    return output.getvalue().rstrip("\n")
+
+
+def _inert(cell: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula."""
+    cell = printable(cell)
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
