@@ -5,7 +5,7 @@ import os
 import shutil
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import click
 
@@ -85,7 +85,7 @@ def progress(items: Sequence[T]) -> Iterator[T]:
 def time_bar() -> Iterator[Callable[[float], None]]:
     """Gives a function that takes the share of the time that is spent. The bar appears on its first call."""
     with contextlib.ExitStack() as stack:
-        bars = []
+        bars: list[Any] = []
 
         def advance(share: float) -> None:
             if not bars and sys.stderr.isatty():

@@ -52,12 +52,13 @@ def _ruled_out(chosen: Optional[Decision], install: Install, rules: Rules) -> It
     for config in dict.fromkeys(row.config for row in rules.decision):
         against = [list(objections(row.when, install)) for row in rules.decision if row.config == config]
         if not (chosen and chosen.config == config) and all(against):
-            yield f"{config}: {'; '.join(min(against, key=len))}"
+            closest = min(against, key=len)
+            yield f"{config}: {'; '.join(closest)}"
 
 
 def _caveats(row: Optional[Decision], install: Install, rules: Rules) -> Iterator[str]:
     version, newest = release(install.version), release(rules.reading.newest_release)
     if version and newest and version > newest:
-        yield f"this release is newer than the rules, and was judged by those for {rules.reading.newest_release}"
+        yield f"this release is newer than the rules, and is judged as {rules.reading.newest_release}"
     if row and not row.confirmed:
         yield "no real build has confirmed this rule"

@@ -38,7 +38,7 @@ def _aspects(audit: Audit) -> dict[str, str]:
         "OpenMP runtime": ", ".join(runtimes) or "none",
         "oneDNN operations": {True: "on", False: "off", None: "unknown"}[audit.onednn.enabled],
         "instructions": " ".join(build.isa or ["unknown"]),
-        "BLAS": " ".join(filter(None, [blas.name, blas.version, blas.threading])) if blas else "not found",
+        "BLAS": f"{blas.title} {blas.threading}" if blas else "not found",
         "GPU": {"cuda": "CUDA", "rocm": "ROCm"}.get(build.gpu or "", "none"),
         "CPUs": str(threads.allowed_cpus),
         "variables": " ".join(f"{each.name}={each.value}" for each in audit.facts.job.variables) or "none",

@@ -1,4 +1,4 @@
-"""Variables that fit a build to its CPUs. Each proposal is put through the prediction before it is offered."""
+"""Variables that fit a build to its CPUs. Each proposal is checked against the prediction."""
 
 from tfaudit.judge import binding
 from tfaudit.judge.situation import INTER_OP, INTRA_OP, OMP_NUM_THREADS, Situation

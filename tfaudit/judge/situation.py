@@ -40,10 +40,9 @@ class Situation:
     def value(self, name: str) -> str:
         return self.variables[name].value if name in self.variables else ""
 
-    @cached_property
+    @property
     def allowed(self) -> Count:
-        machine = self.facts.job.machine
-        return min(filter(None, [machine.cpus, machine.quota, machine.grant]), key=lambda count: count.value)
+        return self.facts.job.machine.allowed
 
     @property
     def processes(self) -> int:

@@ -83,6 +83,10 @@ class Blas:
     max_threads: Optional[int] = None
     yields: bool = False  # its idle threads call sched_yield
 
+    @property
+    def title(self) -> str:
+        return f"{self.name} {self.version}" if self.version else self.name
+
 
 @dataclass(frozen=True)
 class Missing:
@@ -151,6 +155,10 @@ class Machine:
     ranks: Count = ONE_PROCESS  # on the node: bound or not, they share the limit on threads
     thread_limit: Optional[Count] = None
     left_out: tuple[str, ...] = ()
+
+    @property
+    def allowed(self) -> Count:
+        return min(filter(None, [self.cpus, self.quota, self.grant]), key=lambda count: count.value)
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,8 @@ def title(audit: Audit) -> str:
         {"macos": "macOS", "windows": "Windows"}.get(build.system),
         {"cuda": "CUDA", "rocm": "ROCm"}.get(build.gpu or ""),
     ]
-    return f"TensorFlow {audit.version or 'of unknown version'} ({', '.join(filter(None, traits))}) in {audit.path}"
+    version = audit.version or "of unknown version"
+    return f"TensorFlow {version} ({', '.join(filter(None, traits))}) in {audit.path}"
 
 
 def verdict(audit: Audit, rules: Rules) -> str:
@@ -33,10 +34,11 @@ def verdict(audit: Audit, rules: Rules) -> str:
 
 def threads_line(audit: Audit) -> str:
     threads = audit.threads
+    busy = counted(threads.busy, "busy thread")
     if threads.openmp_team:
-        pools = f"{threads.inter_op} inter-op x {threads.openmp_team} OpenMP = {counted(threads.busy, 'busy thread')}"
+        pools = f"{threads.inter_op} inter-op x {threads.openmp_team} OpenMP = {busy}"
     else:
-        pools = f"{threads.inter_op} inter-op, {threads.intra_op} intra-op: {counted(threads.busy, 'busy thread')}"
+        pools = f"{threads.inter_op} inter-op, {threads.intra_op} intra-op: {busy}"
     line = f"{pools} on {counted(threads.allowed_cpus, 'CPU')} ({threads.sources['allowed_cpus']})"
     if threads.cpus != threads.allowed_cpus:
         line += f"; TensorFlow counts {threads.cpus} ({threads.sources['cpus']})"
@@ -133,7 +135,7 @@ def _loads(audit: Audit, verbose: bool) -> Iterator[str]:
         )
         yield f"OpenMP for {runtime.user}: {where}"
     if blas := process.blas:
-        yield f"{' '.join(filter(None, [blas.name, blas.version]))} for NumPy: {place(blas.path)} (by {blas.found_by})"
+        yield f"{blas.title} for NumPy: {place(blas.path)} (by {blas.found_by})"
 
 
 def _write_details(page: Page, audit: Audit) -> None:

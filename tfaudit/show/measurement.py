@@ -19,10 +19,12 @@ def write_measured(page: Page, measured: Measured, audits: tuple[Audit, ...], ru
     page.gap()
     page.heading(shlex.join(measured.command))
     page.gap()
+    cpu_time = f"{measured.user_s:.2f} s user, {measured.system_s:.2f} s system"
+    peaks = f"{counted(measured.threads, 'thread')} at the peak, {measured.runnable} runnable at once"
     ending = _STOPPED[measured.stopped] if measured.stopped else f"exit status {measured.exit_status}"
     page.field(
         "Time",
-        f"{measured.wall_s:.2f} s wall, {measured.user_s:.2f} s user, {measured.system_s:.2f} s system; {ending}",
+        f"{measured.wall_s:.2f} s wall, {cpu_time}; {ending}",
     )
     page.field(
         "Switches",
@@ -35,7 +37,7 @@ def write_measured(page: Page, measured: Measured, audits: tuple[Audit, ...], ru
     page.field("Loaded", *measured.libraries or ["no OpenMP or BLAS library"], wrap=False)
     page.field(
         "Measured",
-        f"{counted(measured.threads, 'thread')} at the peak, {measured.runnable} runnable at once, on {counted(measured.cpus, 'CPU')}",
+        f"{peaks}, on {counted(measured.cpus, 'CPU')}",
     )
     for audit in audits:
         page.field("Predicted", f"{audit.threads.total} threads in a process; {threads_line(audit)}")
@@ -72,10 +74,9 @@ def _chart(measured: Measured) -> Iterator[str]:
 
 
 def write_tuning(page: Page, tuning: Tuning) -> None:
+    direction = "higher" if tuning.higher_is_better else "lower"
     page.gap()
-    page.heading(
-        f"{tuning.metric}, {'higher' if tuning.higher_is_better else 'lower'} is better: {shlex.join(tuning.command)}"
-    )
+    page.heading(f"{tuning.metric}, {direction} is better: {shlex.join(tuning.command)}")
     page.gap()
     longest = max((abs(trial.median) for trial in tuning.trials if trial.median), default=1.0)
     page.table(

@@ -40,7 +40,7 @@ if {{[module-info mode load]}} {{
 
 def _footer(template: str, comment: str, settings: Settings) -> str:
     if not settings.for_any_node:
-        return f"{comment} tfaudit: this build needs no variables, as it sizes its pools by the CPUs of each job."
+        return f"{comment} tfaudit: this build needs no variables; it sizes its pools by the CPUs."
     blocks = (template.format(name=name, value=value) for name, value in settings.for_any_node.items())
     return "\n".join(
         [f"{comment} tfaudit: keep the OpenMP teams from competing, unless the user has chosen.", *blocks]

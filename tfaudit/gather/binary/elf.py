@@ -177,7 +177,7 @@ class Elf(Binary):
         buckets = table + 2 * struct.calcsize(shape)
         bucket_count = self._word(table, 0, shape)
         number = self._bucket(buckets, bucket_count, wanted, shape)
-        seen = set()
+        seen: set[int] = set()
         while number:
             if number in seen or len(seen) > MAX_ENTRIES:
                 raise self.reader.damaged("damaged: a symbol hash chain does not end")

@@ -91,7 +91,8 @@ class Pe(Binary):
         return [span for name, _, span in self._sections if name in (".rdata", ".data")]
 
     def _imported_files(self, address: int) -> tuple[str, ...]:
-        table, names = self._offset(address), []
+        table = self._offset(address)
+        names: list[str] = []
         for index in range(_MAX_IMPORTS):
             (name,) = struct.unpack("<12xI4x", self.reader.read(table + 20 * index, 20, "the import table"))
             if not name:

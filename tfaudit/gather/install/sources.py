@@ -54,11 +54,14 @@ def _writes(tree: ast.AST) -> Iterator[tuple["ast.Assign | ast.Call", ast.expr, 
             target = node.targets[0]
             if isinstance(target, ast.Subscript) and _is_environ(target.value):
                 yield node, target.slice, node.value
-        elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and len(node.args) == 2:
-            if node.func.attr == "putenv" or (
-                node.func.attr == "setdefault" and _is_environ(node.func.value)
-            ):
-                yield node, node.args[0], node.args[1]
+        elif isinstance(node, ast.Call) and len(node.args) == 2 and _sets_variable(node.func):
+            yield node, node.args[0], node.args[1]
+
+
+def _sets_variable(function: ast.expr) -> bool:
+    if not isinstance(function, ast.Attribute):
+        return False
+    return function.attr == "putenv" or (function.attr == "setdefault" and _is_environ(function.value))
 
 
 def _is_environ(node: ast.expr) -> bool:

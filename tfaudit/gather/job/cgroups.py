@@ -25,7 +25,9 @@ class Cgroups:
         limits = []
         for folder in self._folders("cpu"):
             v2 = (read_if_there(folder / "cpu.max") or "").split()
-            texts = v2 or [read_if_there(folder / name) for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")]
+            texts = v2 or [
+                read_if_there(folder / name) or "" for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")
+            ]
             quota, period = positive(texts[0]), positive(texts[-1]) if len(texts) == 2 else None
             if quota and period:
                 limits.append(

@@ -9,7 +9,8 @@ from tfaudit.gather.files import read_if_there
 from tfaudit.gather.job.numbers import cpu_list, positive
 from tfaudit.model.facts import Count
 
-# Open MPI; MPICH and Intel MPI; MVAPICH; Cray PALS. They outrank Slurm's, which under mpirun describe its daemons.
+# Open MPI; MPICH and Intel MPI; MVAPICH; Cray PALS.
+# They outrank Slurm's, which under mpirun describe its daemons.
 MPI_LOCAL_SIZES = (
     "OMPI_COMM_WORLD_LOCAL_SIZE",
     "MPI_LOCALNRANKS",

@@ -33,9 +33,8 @@ class Gatherer:
 
     def __init__(self, options: Options, rules: Rules, start: Optional[Environment] = None) -> None:
         self._options, self._rules = options, rules
-        self._start = start or inherited(rules, clean=options.clean_env)
-        self._environment = self._start.setting(options.env, "--env")
-        self._job = read_job(self._environment, options, rules)
+        self.environment = (start or inherited(rules, clean=options.clean_env)).setting(options.env, "--env")
+        self._job = read_job(self.environment, options, rules)
 
     def target(self, target: Optional[str]) -> list[Result]:
         results: list[Result] = []
@@ -47,13 +46,13 @@ class Gatherer:
 
     def location(self, location: Location, target: str) -> Result:
         try:
-            return self._read(location, self._environment, self._job, self._likely_path(location))
+            return self._read(location, self.environment, self._job, self._likely_path(location))
         except Exception as error:
             return Problem(target, describe(error))
 
     def _dispatch(self, target: Optional[str]) -> Iterator[Result]:
         if target is None:
-            yield self.imported_by(None, self._environment)
+            yield self.imported_by(None, self.environment)
         elif target.startswith(MODULE):
             yield self.imported_by(None, self.with_modules(target.removeprefix(MODULE)))
         elif not target:
@@ -65,10 +64,10 @@ class Gatherer:
                     f"{path}: no TensorFlow here; -r searches the tree below, and a Python its own path"
                 )
             yield from (self.location(location, target) for location in locations)
-        elif _is_python(path.name) and (
+        elif is_python(path.name) and (
             python := str(path) if os.path.lexists(path) else shutil.which(target)
         ):
-            yield self.imported_by(python, self._environment)
+            yield self.imported_by(python, self.environment)
         else:
             yield from self._file(path, target)
 
@@ -94,7 +93,7 @@ class Gatherer:
         from tfaudit.gather.targets.modules import load_modules
 
         # --env goes in first too: it may give MODULEPATH, or a value that a modulefile defers to.
-        loaded = load_modules(names, self._environment, purge=not self._options.keep_modules)
+        loaded = load_modules(names, self.environment, purge=not self._options.keep_modules)
         return loaded.setting(self._options.env, "--env")
 
     def imported_by(self, python: Optional[str], environment: Environment) -> Facts:
@@ -138,7 +137,7 @@ class Gatherer:
 
     def _likely_path(self, location: Location) -> list[str]:
         """Where NumPy is sought when no interpreter is known: beside TensorFlow, then in loaded modules."""
-        env = self._environment.values
+        env = self.environment.values
         prefixes = filter(None, env.get("EBPYTHONPREFIXES", "").split(":"))
         modules = [f"{prefix}/lib/{location.site.parent.name}/site-packages" for prefix in prefixes]
         return [str(location.site), *filter(None, env.get("PYTHONPATH", "").split(":")), *modules]
@@ -159,7 +158,7 @@ class Gatherer:
         return Facts(install, process, job)
 
 
-def _is_python(name: str) -> bool:
+def is_python(name: str) -> bool:
     return name.startswith(("python", "pypy", "platform-python")) and not name.endswith(
         (".json", ".whl", ".so")
     )

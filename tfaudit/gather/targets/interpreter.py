@@ -19,7 +19,8 @@ _QUESTION = """import sys
 spell = repr if sys.version_info[0] == 2 else ascii
 in_venv = getattr(sys, 'real_prefix', getattr(sys, 'base_prefix', sys.prefix)) != sys.prefix
 user_site = getattr(sys.modules.get('site'), 'USER_SITE', None) or ''
-sys.stdout.write('\\ntfaudit:' + spell([sys.executable, in_venv and sys.prefix or '', user_site] + sys.path) + '\\n')
+answer = [sys.executable, in_venv and sys.prefix or '', user_site] + sys.path
+sys.stdout.write('\\ntfaudit:' + spell(answer) + '\\n')
 """
 
 

@@ -20,7 +20,7 @@ class Sweeper:
         self._visited: set[tuple[int, int]] = set()
 
     def walk(self, root: Path) -> Iterator[Union[Location, Problem]]:
-        """The installs, and the folders that were skipped. Links come last, so that real paths name the rows."""
+        """The installs, and the folders that were skipped. Links come last, so real paths name the rows."""
         links = [(root, 0)]
         for link in links:
             stack = [link]

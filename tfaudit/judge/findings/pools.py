@@ -128,7 +128,7 @@ def blas_threads(situation: Situation, threads: Threads) -> Iterator[Finding]:
         situation,
         "blas-threads",
         "crowded" if crowded else "main",
-        library=" ".join(filter(None, [blas.name, blas.version])),
+        library=blas.title,
         file=blas.path.rpartition("/")[2],
         threading=blas.threading,
         threads=threads.blas,

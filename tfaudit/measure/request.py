@@ -1,0 +1,50 @@
+"""What to run, and in which environment."""
+
+import os
+import shutil
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Optional
+
+from tfaudit.errors import AuditError, UsageError
+from tfaudit.gather.job.environment import Environment
+from tfaudit.gather.targets.gatherer import Gatherer, is_python
+from tfaudit.gather.targets.interpreter import default_python
+
+WORKLOAD = Path(__file__).parent.parent / "scripts/workload.py"
+WORKLOAD_METRIC = r"ms per step: ([0-9.]+)"
+
+
+@dataclass(frozen=True)
+class Request:
+    command: tuple[str, ...]
+    python: Optional[str]
+    modules: Optional[str]
+    workload: str
+
+
+@dataclass(frozen=True)
+class Launch:
+    command: tuple[str, ...]
+    environment: Environment
+    python: Optional[str]  # whose TensorFlow the command is expected to load
+
+
+def prepare_launch(request: Request, gatherer: Gatherer) -> Launch:
+    if sys.platform != "linux":
+        raise UsageError("probe and tune need Linux's /proc")
+    environment = gatherer.with_modules(request.modules) if request.modules else gatherer.environment
+    path = environment.values.get("PATH", os.defpath)
+    named = request.python or next(
+        (word for word in request.command[:1] if is_python(os.path.basename(word))), None
+    )
+    python = shutil.which(named, path=path) if named else default_python(environment.values)
+    if python is None and (request.python or not request.command):
+        raise AuditError(f"{named or 'python'}: no such Python")
+    if request.python and python:
+        # So that `python` in the command, or in its scripts, is this one.
+        environment = environment.setting(
+            {"PATH": f"{os.path.dirname(os.path.abspath(python))}:{path}"}, "--python"
+        )
+    return Launch(request.command or (str(python), str(WORKLOAD), request.workload), environment, python)
