@@ -52,7 +52,7 @@ class Sweeper:
         site = folder.parent if is_package and folder.name in PACKAGES else folder
         location = package_in(site) if site != folder or entries.keys() & PACKAGES else None
         # A closed folder named tensorflow may be anything, so it is listed as any other is.
-        if location and not os.access(location.path, os.R_OK | os.X_OK):
+        if location and not os.access(location.path, os.R_OK | os.X_OK, effective_ids=True):
             location = None
         found = (
             [location] if location and (location.path == folder or self._first_visit(location.path)) else []
