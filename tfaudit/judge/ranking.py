@@ -9,6 +9,7 @@ from tfaudit.model.rules import Rules
 from tfaudit.model.text import fill
 
 LEAST_RUNS = 2
+_DEVIATIONS = 4
 
 
 def rank(
@@ -27,15 +28,16 @@ def rank(
         return ranked, None, rules.phrase["tune_failed"]
     if baseline not in repeated:
         return ranked, None, rules.phrase["tune_too_few"]
-    # The best of several settings is ahead by chance alone, so the lead must pass the usual spread,
-    # and twice that where two runs are all there is to go by.
-    noise = statistics.median(max(trial.values) - min(trial.values) for trial in repeated)
+    # The best of several settings is ahead by chance alone, so a lead must be well outside the usual
+    # scatter. Medians keep one disturbed run from hiding a real gain.
+    margin = _DEVIATIONS * statistics.median(
+        statistics.median(abs(value - medians[trial.name]) for value in trial.values) for trial in repeated
+    )
     for trial in repeated:
         lead = sign * (baseline.median - medians[trial.name])
         every_run_ahead = max(sign * value for value in trial.values) < min(
             sign * value for value in baseline.values
         )
-        margin = noise * (2 if len(trial.values) == LEAST_RUNS else 1)
         if every_run_ahead and lead > margin and lead >= rules.limits.least_gain * abs(baseline.median):
             gain = f"{lead / abs(baseline.median):.0%}" if baseline.median else f"{lead:.4g}"
             return ranked, trial.name, str(fill(rules.phrase["tune_winner"], name=trial.name, gain=gain))

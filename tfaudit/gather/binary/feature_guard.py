@@ -21,12 +21,12 @@ _ALWAYS_TESTED = {1, 2}  # SSE and SSE2 are part of x86-64
 _LARGEST_GUARD = 1 << 14
 _LARGEST_WRAPPER = 128
 _MAX_INITIALISERS = 20_000
-_MAX_CALLS_FOLLOWED = 2000
+_MAX_CALLS_FOLLOWED = 5000
 _RELATIVE, _GLOB_DAT, _JUMP_SLOT = 8, 6, 7
 
 _LOAD_ID = re.compile(rb"\xbf([\x00-\x7f])\x00\x00\x00")
-# A call or jump, direct or through a slot of the global offset table.
-_BRANCH = re.compile(rb"(?=([\xe8\xe9]|\xff[\x15\x25])(.{4}))", re.DOTALL)
+# A call or jump: near, short, or through a slot of the global offset table.
+_BRANCH = re.compile(rb"(?=[\xe8\xe9](.{4})|\xeb(.)|\xff[\x15\x25](.{4}))", re.DOTALL)
 _STUB = re.compile(rb"(?:\xf3\x0f\x1e\xfa)?\xf2?\xff\x25(.{4})", re.DOTALL)
 
 
@@ -125,7 +125,8 @@ def _relocated(elf: Elf, test: Symbol) -> tuple[list[int], set[int]]:
 def _branches(code: bytes, address: int) -> Iterator[tuple[int, bool]]:
     """Where each byte sequence that looks like a branch leads. Those that are none lead nowhere useful."""
     for match in _BRANCH.finditer(code):
-        yield address + match.end(2) + _signed(match[2]), len(match[1]) == 1
+        kind = match.lastindex or 0
+        yield address + match.end(kind) + _signed(match[kind]), kind != 3
 
 
 def _signed(data: bytes) -> int:
