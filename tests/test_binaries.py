@@ -28,10 +28,8 @@ def assert_agrees_with_lief(path, most_symbols=None):
             getattr(entry, name, None) for entry in theirs.dynamic_entries for name in ("rpath", "runpath")
         ]
         assert (ours.linkage().rpath or ours.linkage().runpath) == next(filter(None, paths), None)
-        assert (
-            ours.sections[".dynstr"]
-            == tuple((s.offset, s.size) for s in theirs.sections if s.name == ".dynstr")[0]
-        )
+        names = theirs.get_section(".dynstr")
+        assert ours.sections[".dynstr"] == (names.offset, names.size)
         for symbol in [symbol for symbol in theirs.dynamic_symbols if symbol.name][::-1][:most_symbols]:
             found = ours.symbol(symbol.name)
             assert (found and found.address) == (symbol.value if symbol.shndx else None), symbol.name

@@ -142,6 +142,18 @@ def test_halves_of_two_builds_are_not_clean(tmp_path, core, extension):
     assert report(tmp_path).exit_status() == 3
 
 
+def test_a_windows_build_that_lost_its_log_line_and_its_import(tmp_path):
+    (path,) = copy("mkl-windows", tmp_path).rglob("*.pyd")
+    patch(path, b"Creating new", b"")
+    patch(path, b"libiomp5md", b"")
+    assert audit(tmp_path).build.config == "unknown"
+
+
+def test_a_macos_name_that_is_not_text(tmp_path):
+    patch(copy("stock-macos", tmp_path) / EXTENSION, b"@rpath", b"@rp\x96th")
+    assert "is not text" in refusal(tmp_path)
+
+
 def test_a_full_disk(tmp_path):
     with open("/dev/full", "w") as full:
         done = run(STOCK, capture_output=False, stdout=full, stderr=subprocess.PIPE)

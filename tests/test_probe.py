@@ -15,9 +15,7 @@ from support import EXTENSION, MKL, TFAUDIT, run
 from tfaudit.judge.diagnose import diagnose
 from tfaudit.model.measurement import Measured, Sample
 
-THREADS = (
-    "import threading, time\nfor _ in range({}): threading.Thread(target=time.sleep, args=(1.5,)).start()"
-)
+THREADS = "import threading, time\nfor _ in range({}): threading.Thread(target=time.sleep, args=(3,)).start()"
 BUSY = Measured((), 0, None, 10, 200, 5, 0, 0, 24, 50, 24, None, {"0-23": 50}, (), (Sample(0, 50, 24),) * 20)
 
 
@@ -27,12 +25,13 @@ def probe(*command, options=()):
 
 
 def test_the_whole_tree_is_measured_and_its_output_goes_to_stderr():
-    script = f"echo hello; {sys.executable} -c '{THREADS.format(5)}' & {sys.executable} -c '{THREADS.format(7)}'; wait"
+    five, seven = (f"{sys.executable} -c '{THREADS.format(count)}'" for count in (5, 7))
+    script = f"echo hello; {five} & {seven}; wait"
     done, report = probe("sh", "-c", script)
     measured = report["measured"]
     assert (done.returncode, done.stderr, report["audits"]) == (0, "hello\n", [])
     assert measured["threads"] == 1 + 6 + 8
-    assert measured["wall_s"] >= 1.5
+    assert measured["wall_s"] >= 3
     assert measured["voluntary_switches"] >= 12
 
 
@@ -77,9 +76,9 @@ def is_running(pid):
 @pytest.mark.parametrize(
     ("arguments", "stop", "status"),
     [
-        ("probe --timeout 2", None, 3),
+        ("probe --timeout 3", None, 3),
         ("probe", signal.SIGINT, 130),
-        ("tune --budget 2", None, 3),
+        ("tune --budget 3", None, 3),
         ("tune", signal.SIGTERM, 130),
     ],
 )
@@ -87,9 +86,14 @@ def test_what_was_started_ends_and_nothing_else(tmp_path, arguments, stop, statu
     """The orphan has left the session and ignores SIGTERM. The bystander is a child from before `exec`."""
     orphan = "(setsid sh -c 'trap \"\" TERM; echo $$ > orphan; exec sleep 60' &); sleep 60"
     (tmp_path / "job.sh").write_text(orphan)
-    line = f"sleep 60 >&- & echo $! > bystander; exec {TFAUDIT} {arguments} --format json --python {sys.executable} -- sh job.sh"
+    command = f"{TFAUDIT} {arguments} --format json --python {sys.executable} -- sh job.sh"
+    line = f"sleep 60 >&- & echo $! > bystander; exec {command}"
     with subprocess.Popen(
-        ["sh", "-c", line], cwd=tmp_path, stdout=subprocess.PIPE, env={**os.environ, "PYTHONPATH": str(MKL)}
+        ["sh", "-c", line],
+        cwd=tmp_path,
+        stdout=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        env={**os.environ, "PYTHONPATH": str(MKL)},
     ) as process:
         orphan_pid, bystander = wait_for(tmp_path / "orphan"), wait_for(tmp_path / "bystander")
         if stop:

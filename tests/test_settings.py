@@ -10,7 +10,8 @@ from support import INSTALLS, MKL, STOCK, TFAUDIT
 
 def test_sh_settings_clear_the_warnings_in_a_real_shell():
     job = f"{INSTALLS}/mkl-2.14 --cpus 2x14x2 --processes 4 --microarch haswell"
-    script = f"export KMP_AFFINITY=compact; ! {TFAUDIT} {job} && eval $({TFAUDIT} settings {job}) && {TFAUDIT} {job}"
+    audit = f"{TFAUDIT} {job}"
+    script = f"export KMP_AFFINITY=compact; ! {audit} && eval $({TFAUDIT} settings {job}) && {audit}"
     assert subprocess.run(["sh", "-c", script], capture_output=True).returncode == 0
 
 

@@ -30,7 +30,13 @@ def test_a_renamed_marker_is_one_entry(tmp_path):
 
 
 def test_a_site_row_goes_first_and_needs_the_version_that_it_asks_for(tmp_path):
-    text = '[[decision]]\nid = "ours"\nconfig = "mkl"\nthreading = "openmp"\nwhen = { since = "2.6", found = ["onednn_opts"] }'
+    text = """
+    [[decision]]
+    id = "ours"
+    config = "mkl"
+    threading = "openmp"
+    when = { since = "2.6", found = ["onednn_opts"] }
+    """
     assert audit(STOCK, rules=site(tmp_path, text)).build.rule == "ours"
     unversioned = write(tmp_path / "lib.so", (STOCK / "tensorflow/libtensorflow_framework.so.2").read_bytes())
     assert "version is unknown" in audit(unversioned, rules=site(tmp_path, text)).build.reason

@@ -20,7 +20,8 @@ def tune(script, *options, cwd=None):
 
 
 def test_the_winner_can_be_pasted_and_the_runs_were_announced_and_interleaved(tmp_path):
-    script = 'echo "$OMP_NUM_THREADS/$KMP_BLOCKTIME" >> log; [ "$OMP_NUM_THREADS" = 1 ] && echo step: 4 || echo step: 10'
+    script = 'echo "$OMP_NUM_THREADS/$KMP_BLOCKTIME" >> log;'
+    script += '[ "$OMP_NUM_THREADS" = 1 ] && echo step: 4 || echo step: 10'
     done = tune(script, cwd=tmp_path)
     assert (done.returncode, exports(done.stdout)) == (0, [{"OMP_NUM_THREADS": "1"}])
     assert "one OpenMP thread is 60% better" in done.stdout

@@ -21,6 +21,7 @@ LONGEST_PAUSE_S = 1.0
 MAX_SAMPLES = 2000
 # Each of the two tasks rests this many times as long as it worked, so watching takes 1% of one CPU at most.
 _REST = 200
+_SURVEY_CREDIT_S = 0.05  # for start-up, when processes and libraries come quickly
 
 
 @dataclass
@@ -42,15 +43,21 @@ class Watcher:
     tensorflows: dict[int, TensorFlowProcess] = field(default_factory=dict)
     most_sharing: int = 1  # TensorFlow processes on the same CPUs at once
     _members: list[psutil.Process] = field(default_factory=list)
+    _mapped: set[str] = field(default_factory=set)
+    _newest_pid: bytes = b""
     _next_survey: float = 0.0
+    _survey_s: float = 0.0
     _ticks: int = 0
     _stride: int = 1
 
     def tick(self, tree: Tree, elapsed: float) -> float:
-        if elapsed >= self._next_survey:
+        newest = _newest_pid()
+        due = newest != self._newest_pid or elapsed >= self._next_survey
+        if due and self._survey_s <= _SURVEY_CREDIT_S + elapsed / _REST:
             started = time.thread_time()
             self._survey(tree)
-            self._next_survey = elapsed + _REST * (time.thread_time() - started)
+            self._survey_s += time.thread_time() - started
+            self._newest_pid, self._next_survey = newest, elapsed + min(LONGEST_PAUSE_S, elapsed / 2)
         started = time.thread_time()
         self._sample(elapsed)
         return min(LONGEST_PAUSE_S, max(SHORTEST_PAUSE_S, _REST * (time.thread_time() - started)))
@@ -98,13 +105,21 @@ class Watcher:
                 os.fsdecode(line[line.find(b"/") : -1]) for line in maps if b" r-xp " in line and b"/" in line
             }
         names = {path: os.path.basename(path) for path in paths}
-        for path, name in names.items():
+        for path in paths - self._mapped:
+            name = names[path]
             if self.rules.openmp.family(name) or any(
                 matches_any(name, rule.files) for rule in self.rules.blas
             ):
                 self.libraries.add(path)
+        self._mapped |= paths
         ours = [path for path, name in names.items() if name in EXTENSIONS]
         return min(ours or (path for path, name in names.items() if name.startswith(FRAMEWORK)), default=None)
+
+
+def _newest_pid() -> bytes:
+    """It changes when any process or thread starts, and is far cheaper to read than the tree."""
+    with open("/proc/loadavg", "rb") as file:
+        return file.read().rpartition(b" ")[2]
 
 
 def _threads(pid: int) -> list[str]:

@@ -149,6 +149,7 @@ class BlasRule:
     name: str
     files: tuple[str, ...]
     exports: tuple[str, ...] = ()
+    strings: tuple[str, ...] = ()
     threading: Optional[BlasThreading] = None  # else read from the imports
 
 

@@ -13,6 +13,7 @@ It only warns, unless asked to fail. Its settings are arguments of audit_tensorf
 It needs Python 3.6 and the standard library.
 """
 
+import glob
 import json
 import os
 import re
@@ -63,7 +64,8 @@ def audit_tensorflow(self: Any, fail_on: Optional[str] = None, expect: Optional[
 def _installs_tensorflow(self: Any) -> bool:
     extensions = [item if isinstance(item, str) else item[0] for item in self.cfg.get_ref("exts_list")]
     pattern = r"(intel.)?tensorflow(.(cpu|gpu|rocm|intel|aarch64|avx512|aws))*"
-    return any(re.fullmatch(pattern, name, re.IGNORECASE) for name in [self.name, *extensions])
+    named = any(re.fullmatch(pattern, name, re.IGNORECASE) for name in [self.name, *extensions])
+    return named or bool(glob.glob(glob.escape(self.installdir) + "/lib*/python*/*/tensorflow/python"))
 
 
 def _run_tfaudit(self: Any, expect: Optional[str]) -> Dict[str, Any]:

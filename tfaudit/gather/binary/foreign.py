@@ -31,11 +31,6 @@ def _architecture(machine: object) -> str:
     return _ARCHITECTURES.get(name, name.lower())
 
 
-def _text(name: object) -> str:
-    """lief gives bytes for a name that is not UTF-8."""
-    return name if isinstance(name, str) else repr(name)
-
-
 class MachO(Binary):
     system = "macos"
 
@@ -48,7 +43,7 @@ class MachO(Binary):
             raise reader.damaged("truncated or damaged: the Mach-O headers cannot be read")
         self.arch = _architecture(image.header.cpu_type)
         self.needed = tuple(
-            _text(library.name).rpartition("/")[2]
+            str(library.name).rpartition("/")[2]
             for library in image.libraries
             if library.command != macho.LoadCommand.TYPE.ID_DYLIB
         )

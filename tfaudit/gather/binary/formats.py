@@ -19,7 +19,11 @@ def open_binary(path: str) -> Iterator[Binary]:
         kind = next((kind for magic, kind in _FORMATS.items() if start.startswith(magic)), None)
         if kind is None:
             raise reader.damaged("not an ELF, Mach-O or PE library" if start else "the file is empty")
-        yield kind(reader)
+        try:
+            binary = kind(reader)
+        except UnicodeDecodeError as error:  # from lief
+            raise reader.damaged("damaged: a name in its headers is not text") from error
+        yield binary
 
 
 @contextlib.contextmanager

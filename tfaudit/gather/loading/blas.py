@@ -65,7 +65,7 @@ def _identify(libraries: list[Loaded], rules: Rules) -> Optional[Blas]:
             if matches_any(real_name, rule.files) or matches_any(os.path.basename(library.path), rule.files):
                 with open_elf(library.path) as elf:
                     sign = next(filter(None, map(elf.symbol, rule.exports)), None)
-                    if sign or not rule.exports:
+                    if sign or elf.strings(rule.strings) or not (rule.exports or rule.strings):
                         return _describe(rule, library, elf, sign)
     return None
 
