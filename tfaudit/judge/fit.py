@@ -36,28 +36,28 @@ def split(situation: Situation, teams: int, size: int) -> dict[str, str]:
 def fitted(situation: Situation, chosen: dict[str, str]) -> dict[str, str]:
     """`chosen`, with a limit for each other pool that needs one. Empty if the teams would still compete."""
     values, job, size = dict(chosen), situation.facts.job, share(situation)
+    if situation.too_many(predict(situation.under(values)).blas or 0):
+        values = {**blas_limit(situation, size), **values}
     if situation.reads_pool_variables:
         if not job.intra_op and situation.too_many(predict(situation.under(values)).intra_op):
             values[INTRA_OP] = str(size)
         threads = predict(situation.under(values))
         if not job.inter_op and situation.too_many(threads.inter_op * (threads.openmp_team or 1)):
             values.setdefault(INTER_OP, str(max(1, size // (threads.openmp_team or 1))))
-    threads = predict(situation.under(values))
-    if threads.blas and situation.too_many(threads.blas):
-        values = {**blas_limit(situation, size), **values}
     return {} if oversubscribed(situation, predict(situation.under(values))) else values
 
 
 def blas_limit(situation: Situation, size: int) -> dict[str, str]:
-    pool = situation.blas_pool
-    return dict.fromkeys(pool.variables[:1], str(size)) if pool else {}
+    names = situation.blas_pool.variables[:1] if situation.blas_pool else ()
+    sizes_the_teams_too = OMP_NUM_THREADS in names and situation.build.threading == "openmp"
+    return ONE_THREAD if sizes_the_teams_too else dict.fromkeys(names, str(size))
 
 
 def all_pools(situation: Situation, size: int) -> dict[str, str]:
     """What TensorFlow and NumPy would choose on a machine of that size, without OpenMP teams."""
     pools = dict.fromkeys((INTRA_OP, INTER_OP), str(size)) if situation.reads_pool_variables else {}
     openmp = ONE_THREAD if situation.build.threading == "openmp" else {}
-    return {**openmp, **pools, **blas_limit(situation, size), **openmp}
+    return {**openmp, **pools, **blas_limit(situation, size)}
 
 
 def exceeds_thread_limit(situation: Situation) -> bool:

@@ -50,7 +50,11 @@ class _Code:
         self._test = test.address
         self._unwind = unwind
         self._starts = _function_starts(elf, unwind)
-        self.initialisers, self._test_slots = _relocated(elf, test)
+        relocations = _relocations(elf, "DT_RELA", "DT_RELASZ") + _relocations(
+            elf, "DT_JMPREL", "DT_PLTRELSZ"
+        )
+        self.initialisers = _initialisers(elf, relocations)
+        self._test_slots = set(_slots_of(test, relocations))
         self._calls_left = _MAX_CALLS_FOLLOWED
 
     def with_callees(self, start: int) -> list[int]:
@@ -103,23 +107,29 @@ def _function_starts(elf: Elf, unwind: int) -> memoryview:
     return memoryview(pairs).cast("i")[::2]
 
 
-def _relocated(elf: Elf, test: Symbol) -> tuple[list[int], set[int]]:
-    """The entries of .init_array, and the slots that will hold TestCPUFeature's address."""
+def _relocations(elf: Elf, table: str, size: str) -> bytes:
+    """Records of slot, type and addend. They are searched as bytes, as there are too many to unpack."""
+    return elf.reader.read(elf.offset(elf.tags[table]), elf.tags.get(size, 0)) if table in elf.tags else b""
+
+
+def _initialisers(elf: Elf, relocations: bytes) -> Iterator[int]:
     first = elf.tags["DT_INIT_ARRAY"]
     count = min(elf.tags.get("DT_INIT_ARRAYSZ", 0) // 8, _MAX_INITIALISERS)
     stored = struct.unpack(f"<{count}Q", elf.reader.read(elf.offset(first), count * 8))
-    initialisers = {first + 8 * index: address for index, address in enumerate(stored)}
-    to_test = (test.number << 32 | _GLOB_DAT, test.number << 32 | _JUMP_SLOT)
-    slots = set()
-    for table, size in (("DT_RELA", "DT_RELASZ"), ("DT_JMPREL", "DT_PLTRELSZ")):
-        if table in elf.tags:
-            data = elf.reader.read(elf.offset(elf.tags[table]), elf.tags.get(size, 0) // 24 * 24)
-            for slot, info, addend in struct.iter_unpack("<QQq", data):
-                if info == _RELATIVE and slot in initialisers:
-                    initialisers[slot] = addend
-                elif info in to_test:
-                    slots.add(slot)
-    return list(initialisers.values()), slots
+    position = 0
+    for index, address in enumerate(stored):
+        # lld leaves the array empty, and the addresses in relocations that are sorted by slot.
+        record = struct.pack("<QQ", (first + 8 * index) % 2**64, _RELATIVE)
+        if not address and position >= 0 and (position := relocations.find(record, position)) >= 0:
+            address = _signed(relocations[position + 16 : position + 24])
+        yield address
+
+
+def _slots_of(symbol: Symbol, relocations: bytes) -> Iterator[int]:
+    for kind in (_GLOB_DAT, _JUMP_SLOT):
+        position = relocations.find(struct.pack("<II8x", kind, symbol.number % 2**32), 8)
+        if position > 0:
+            yield _signed(relocations[position - 8 : position])
 
 
 def _branches(code: bytes, address: int) -> Iterator[tuple[int, bool]]:

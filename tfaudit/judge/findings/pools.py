@@ -120,9 +120,8 @@ def blas_threads(situation: Situation, threads: Threads) -> Iterator[Finding]:
     if blas is None or threads.blas is None or threads.blas == 1:
         return
     crowded = situation.too_many(threads.blas)
-    limit = fit.blas_limit(situation, fit.share(situation))
-    if OMP_NUM_THREADS in limit and threads.openmp_team:  # it sizes TensorFlow's teams too
-        limit = fit.fitted(situation, fit.ONE_THREAD)
+    limit = fit.fitted(situation, fit.blas_limit(situation, fit.share(situation)))
+    limit = limit or fit.fitted(situation, fit.ONE_THREAD)  # the teams compete too
     spin = {"pthreads": "spin_yield" if blas.yields else "spin", "openmp": "spin_openmp"}.get(blas.threading)
     yield say(
         situation,
