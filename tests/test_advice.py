@@ -7,7 +7,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from support import alarms, audit, exports
 
-from tfaudit import api
+from tfaudit import pipeline
 from tfaudit.gather.rulebook import load_rules
 from tfaudit.judge.audit import judge, situation_of
 from tfaudit.model.facts import Blas, Count, Job, Machine, Topology, Variable
@@ -95,6 +95,6 @@ def test_advice_clears_its_own_warning_and_brings_no_other(result):
 @settings(max_examples=300)
 @given(audits(WITH_POOL_VARIABLES, in_code=False))
 def test_settings_leave_no_thread_warning(result):
-    chosen, outcome = api.settings(result, Options(), RULES)
+    chosen, outcome = pipeline.settings(result, Options(), RULES)
     assert not alarms(outcome) & THREAD_WARNINGS
     assert not alarms(following(outcome, chosen.for_large_operations)) & THREAD_WARNINGS

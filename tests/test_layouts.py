@@ -75,6 +75,7 @@ def test_version_sources_in_order(tmp_path):
 def test_metadata_that_owns_no_files_gives_no_version(tmp_path):
     site = copy("mkl-2.6", tmp_path)
     write(site / "tensorflow-9.9.dist-info/RECORD", "tensorflow-9.9.dist-info/METADATA,,1\n")
+    write(site / "keras-3.0.dist-info/RECORD", "keras/backend/tensorflow/__init__.py,,1\n")
     write(site / "tensorflow_estimator-3.0.dist-info/RECORD", "tensorflow_estimator/__init__.py,,1\n")
     result = audit(site)
     assert result.version == "2.6.0"

@@ -54,7 +54,8 @@ def test_a_failing_command_is_still_reported():
     done, report = probe("sh", "-c", "exit 7")
     assert (done.returncode, report["measured"]["exit_status"]) == (3, 7)
     assert [each["id"] for each in report["measured"]["diagnoses"]] == ["failed"]
-    missing = run("probe", "--", "/nowhere")
+    missing, report = probe("/nowhere")
+    assert report["errors"][0]["target"] == "/nowhere"
     assert (missing.returncode, missing.stderr) == (
         3,
         "tfaudit: /nowhere: cannot be run: No such file or directory\n",

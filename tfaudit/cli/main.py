@@ -7,7 +7,7 @@ from typing import Any, NoReturn, Optional
 
 import click
 
-from tfaudit import __version__, api
+from tfaudit import __version__, pipeline
 from tfaudit.cli import output
 from tfaudit.cli.options import (
     expect_option,
@@ -19,10 +19,8 @@ from tfaudit.cli.options import (
     verbose_option,
 )
 from tfaudit.errors import UsageError, describe
-from tfaudit.model.report import CLEAN, FAIL_ON, NOT_AUDITED
+from tfaudit.model.report import CLEAN, FAIL_ON, INTERRUPTED, NOT_AUDITED, WRONG_USAGE
 from tfaudit.show.settings import FORMS, SHELL_FORMS, render_settings, settings_remarks
-
-WRONG_USAGE, INTERRUPTED = 2, 130
 
 _CONTEXT = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
 # What follows the first word of a command belongs to that command, even without `--`.
@@ -75,11 +73,11 @@ def audit(
 
     Exit status: 0 clean, 1 findings, 2 wrong usage, 3 something could not be audited.
     """
-    options, rules = api.prepare(**given)
+    options, rules = pipeline.prepare(given)
     report = (
-        api.sweep(targets, options, rules, output.progress)
+        pipeline.sweep(targets, options, rules, output.progress)
         if recursive
-        else api.audit_each(targets, options, rules)
+        else pipeline.audit_each(targets, options, rules)
     )
     if not quiet or report.exit_status() != CLEAN:
         output.write_report(report, rules, form, verbose)
@@ -95,8 +93,8 @@ def audit(
 @verbose_option
 def compare(a: str, b: str, form: str, verbose: bool, **given: Any) -> int:
     """Show what differs between two targets, and what that means. Exits 1 if config or threading differs."""
-    options, rules = api.prepare(**given)
-    report = api.compare(a, b, options, rules)
+    options, rules = pipeline.prepare(given)
+    report = pipeline.compare(a, b, options, rules)
     output.write_report(report, rules, form, verbose)
     return report.exit_status()
 
@@ -110,12 +108,12 @@ def settings(target: Optional[str], form: str, **given: Any) -> int:
 
     The footers (lmod, tcl, easyconfig) hold no CPU count, and yield to a value that the user has set.
     """
-    options, rules = api.prepare(**given)
-    report = api.audit_one(target, options, rules)
+    options, rules = pipeline.prepare(given)
+    report = pipeline.audit_one(target, options, rules)
     if report.exit_status("never") != CLEAN:
         output.write_problems(report)
         return NOT_AUDITED
-    chosen, outcome = api.settings(report.audits[0], options, rules)
+    chosen, outcome = pipeline.settings(report.audits[0], options, rules)
     output.write(render_settings(chosen, form))
     for remark in settings_remarks(chosen, outcome) if form in SHELL_FORMS else ():
         output.complain(remark)
@@ -129,7 +127,7 @@ def explain(name: Optional[str], **given: Any) -> int:
     """Explain a finding or a build config in full, or list them all."""
     from tfaudit.show.explain import render_explanation
 
-    output.write(render_explanation(name, api.prepare(**given)[1], output.new_page()))
+    output.write(render_explanation(name, pipeline.prepare(given)[1], output.new_page()))
     return CLEAN
 
 
@@ -156,14 +154,15 @@ def probe(
 ) -> int:
     """Run COMMAND, or a built-in model, and measure its threads beside the prediction."""
     from tfaudit.measure.probe import probe as run_probe
-    from tfaudit.measure.request import Request
+    from tfaudit.measure.request import Request, or_failure
 
-    options, rules = api.prepare(**given)
-    report = run_probe(
-        Request(command, python, module, workload), options, rules, timeout, to_stderr=form == "json"
+    options, rules = pipeline.prepare(given)
+    request = Request(command, python, module, workload)
+    report = or_failure(
+        lambda: run_probe(request, options, rules, timeout, to_stderr=form == "json"), request
     )
     output.write_report(report, rules, form, verbose)
-    return INTERRUPTED if report.measured and report.measured.stopped == "interrupt" else report.exit_status()
+    return report.exit_status()
 
 
 @click.command(context_settings=_RUN_CONTEXT)
@@ -194,18 +193,18 @@ def tune(
     **given: Any,
 ) -> int:
     """Run COMMAND, or a built-in model, many times under candidate settings, and name the best."""
-    from tfaudit.measure.request import Request
+    from tfaudit.measure.request import Request, or_failure
     from tfaudit.measure.tune import Goal
     from tfaudit.measure.tune import tune as run_tune
 
-    options, rules = api.prepare(**given)
-    goal = Goal(budget, metric, higher_is_better)
+    options, rules = pipeline.prepare(given)
+    request, goal = Request(command, python, module, workload), Goal(budget, metric, higher_is_better)
     with output.time_bar() as advance:
-        report = run_tune(
-            Request(command, python, module, workload), goal, options, rules, output.complain, advance
+        report = or_failure(
+            lambda: run_tune(request, goal, options, rules, output.complain, advance), request
         )
     output.write_report(report, rules, form)
-    return INTERRUPTED if report.tuning and report.tuning.stopped == "interrupt" else report.exit_status()
+    return report.exit_status()
 
 
 @click.command(context_settings=_CONTEXT)

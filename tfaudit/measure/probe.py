@@ -4,7 +4,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Optional
 
-from tfaudit.api import report_of
 from tfaudit.gather.install.layout import location_of_library
 from tfaudit.gather.job.environment import Environment
 from tfaudit.gather.job.host import this_host
@@ -18,6 +17,7 @@ from tfaudit.model.measurement import Measured
 from tfaudit.model.options import Options
 from tfaudit.model.report import Report
 from tfaudit.model.rules import Rules
+from tfaudit.pipeline import report_of
 
 _STDERR = 2
 

@@ -3,14 +3,16 @@
 import os
 import shutil
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Optional
 
-from tfaudit.errors import AuditError, UsageError
+from tfaudit.errors import AuditError, UsageError, describe
 from tfaudit.gather.job.environment import Environment
 from tfaudit.gather.targets.gatherer import Gatherer, is_python
 from tfaudit.gather.targets.interpreter import default_python
+from tfaudit.model.report import SCHEMA_VERSION, Problem, Report
 
 WORKLOAD = Path(__file__).parent.parent / "scripts/workload.py"
 WORKLOAD_METRIC = r"ms per step: ([0-9.]+)"
@@ -29,6 +31,15 @@ class Launch:
     command: tuple[str, ...]
     environment: Environment
     python: Optional[str]  # whose TensorFlow the command is expected to load
+
+
+def or_failure(measure: Callable[[], Report], request: Request) -> Report:
+    """A command that cannot even start gives a report too."""
+    try:
+        return measure()
+    except (AuditError, OSError) as error:
+        target = next(iter(request.command), request.python or "python")
+        return Report(SCHEMA_VERSION, (), (Problem(target, describe(error)),))
 
 
 def prepare_launch(request: Request, gatherer: Gatherer) -> Launch:

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Optional
 
-from tfaudit.api import report_of
 from tfaudit.errors import UsageError
 from tfaudit.gather.files import MB
 from tfaudit.gather.targets.gatherer import Gatherer
@@ -22,6 +21,7 @@ from tfaudit.model.measurement import Stopped, Trial, Tuning
 from tfaudit.model.options import Options
 from tfaudit.model.report import Report
 from tfaudit.model.rules import Rules
+from tfaudit.pipeline import report_of
 
 MAX_ROUNDS = 10
 
@@ -89,6 +89,8 @@ def _run_rounds(
 
     try:
         for round_number in range(MAX_ROUNDS):
+            if trials[0].failure:
+                break  # with nothing to compare with, one round has shown which settings run at all
             # Each round starts one setting later, so that none always follows the same other.
             for index in ((round_number + step) % len(trials) for step in range(len(trials))):
                 left = budget_s - (time.monotonic() - start)

@@ -1,14 +1,17 @@
 """What the caller asked for, checked once for both the command and the Python API."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Optional, Union
+from typing import Any, Optional, Union, get_args
 
 from tfaudit.errors import UsageError
 from tfaudit.model.facts import Count, Machine, Topology
+from tfaudit.model.report import Config, Threading
+from tfaudit.model.rules import Rules
 
 MOST = 1_000_000
+EXPECTABLE = tuple(name for name in get_args(Config) + get_args(Threading) if name != "unknown")
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,25 @@ class Options:
     only: tuple[str, ...] = ()
 
 
-def parse_cpus(cpus: Union[int, str]) -> Machine:
+def parse_options(given: Mapping[str, Any], rules: Rules) -> Options:
+    return Options(
+        machine=None if given.get("cpus") is None else _machine(given["cpus"]),
+        processes=_count(given.get("processes"), "--processes"),
+        # To TensorFlow, a pool size of 0 means its default.
+        inter_op=_count(given.get("inter_op") or None, "--inter-op"),
+        intra_op=_count(given.get("intra_op") or None, "--intra-op"),
+        thread_limit=_count(given.get("thread_limit"), "--thread-limit"),
+        env={name: str(value) for name, value in (given.get("env") or {}).items()},
+        clean_env=given.get("clean_env", False),
+        keep_modules=given.get("keep_modules", False),
+        microarch=given.get("microarch"),
+        expect=_names(given.get("expect", ()), EXPECTABLE, "--expect"),
+        ignore=_names(given.get("ignore", ()), rules.finding, "--ignore"),
+        only=_names(given.get("only", ()), rules.finding, "--only"),
+    )
+
+
+def _machine(cpus: Union[int, str]) -> Machine:
     """`24`, or sockets x cores x threads as in `2x14x2`. `2x14` has one thread per core."""
     match = re.fullmatch(r"(\d{1,7})(?:x(\d{1,7})(?:x(\d{1,7}))?)?", "".join(str(cpus).lower().split()))
     sockets, cores, threads = map(int, match.groups("1")) if match else (0, 0, 0)
@@ -37,7 +58,7 @@ def parse_cpus(cpus: Union[int, str]) -> Machine:
     return Machine(Count(total, "--cpus"), Topology(sockets, sockets * cores, threads) if match[2] else None)
 
 
-def parse_count(value: Optional[int], option: str) -> Optional[Count]:
+def _count(value: Optional[int], option: str) -> Optional[Count]:
     if value is None:
         return None
     if not 1 <= value <= MOST:
@@ -45,7 +66,7 @@ def parse_count(value: Optional[int], option: str) -> Optional[Count]:
     return Count(value, option)
 
 
-def parse_names(names: Union[str, Iterable[str]], known: Collection[str], option: str) -> tuple[str, ...]:
+def _names(names: Union[str, Iterable[str]], known: Collection[str], option: str) -> tuple[str, ...]:
     """Names in any case, repeated or separated by commas."""
     given = [names] if isinstance(names, str) else list(names)
     chosen = tuple(name.strip().lower() for text in given for name in text.strip(", ").split(","))

@@ -17,7 +17,7 @@ Severity = Literal["note", "warning", "error"]
 
 RANK = {"note": 0, "warning": 1, "error": 2}
 FAIL_ON = {"error": RANK["error"], "warning": RANK["warning"], "never": len(RANK)}
-CLEAN, FINDINGS, NOT_AUDITED = 0, 1, 3
+CLEAN, FINDINGS, WRONG_USAGE, NOT_AUDITED, INTERRUPTED = 0, 1, 2, 3, 130
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,7 @@ class Report:
         if fail_on not in FAIL_ON:
             raise UsageError(f"fail_on must be one of {', '.join(FAIL_ON)}")
         if run := self.measured or self.tuning:
-            return CLEAN if run.succeeded else NOT_AUDITED
+            return INTERRUPTED if run.stopped == "interrupt" else CLEAN if run.succeeded else NOT_AUDITED
         if self.errors or any(audit.build.config == "unknown" for audit in self.audits):
             return NOT_AUDITED
         if self.comparison:

@@ -37,8 +37,10 @@ def guarded_features(elf: Elf) -> Optional[set[int]]:
     if test is None or unwind is None or elf.bits != 64 or "DT_INIT_ARRAY" not in elf.tags:
         return None
     code = _Code(elf, test, unwind.p_vaddr)
+    seen: set[int] = set()
     for initialiser in code.initialisers:
-        for start in code.with_callees(initialiser):
+        for start in sorted(set(code.with_callees(initialiser)) - seen):
+            seen.add(start)
             if (tested := code.tested_features(start)) >= _ALWAYS_TESTED:
                 return tested
     return None

@@ -13,11 +13,9 @@ from tfaudit.model.facts import Distribution, Origin
 from tfaudit.model.rules import release
 
 _OWN_FILE = re.compile(
-    r"^(?:[^/,\n]+\.data/p\w+lib/)?"
     r"(tensorflow(?:_core)?/"
-    r"(?:__init__\.py|libtensorflow_framework[^/,\n]*|python/_pywrap_tensorflow_internal\.(?:so|pyd)))"
-    r",[^,\n]*,(\d{0,15})\s*$",
-    re.MULTILINE,
+    r"(?:__init__\.py|libtensorflow_framework[^/,\n]{0,30}|python/_pywrap_tensorflow_internal\.(?:so|pyd)))"
+    r",[^,\n]{0,200},(\d{0,15})"
 )
 _CONDA_RECORD = re.compile(r"(tensorflow(-base|-[cg]pu|-mkl|-eigen)?|_tflow_\w*select)-\d[^-]*-[^-]+\.json")
 # A wheel with a plain linux tag was compiled on the spot.
@@ -41,12 +39,21 @@ def read_owners(site: Path) -> list[Owner]:
             claims = "tensorflow" in (read_if_there(folder / "top_level.txt") or "").split()
             intact = None
         else:
-            files = _OWN_FILE.findall(record) if "tensorflow" in record else []
+            files = _own_files(record)
             claims = bool(files)
             intact = all(_size(site / name) == size for name, size in files if size)
         if claims:
             owners.append(Owner(folder, _distribution(folder), intact))
     return owners
+
+
+def _own_files(record: str) -> list[tuple[str, str]]:
+    """Paths and sizes. Other packages have folders called tensorflow too, so only the top level counts."""
+    return [
+        (match[1], match[2])
+        for match in _OWN_FILE.finditer(record)
+        if not match.start() or record.endswith(("\n", ".data/purelib/", ".data/platlib/"), 0, match.start())
+    ]
 
 
 def _size(path: Path) -> Optional[str]:

@@ -64,9 +64,7 @@ class Gatherer:
                     f"{path}: no TensorFlow here; -r searches the tree below, and a Python its own path"
                 )
             yield from (self.location(location, target) for location in locations)
-        elif is_python(path.name) and (
-            python := str(path) if os.path.lexists(path) else shutil.which(target)
-        ):
+        elif python := _python_at(path, target):
             yield self.imported_by(python, self.environment)
         else:
             yield from self._file(path, target)
@@ -156,6 +154,12 @@ class Gatherer:
             install, own, python=python, python_path=path, env=env, cpu=job.cpu, rules=rules
         )
         return Facts(install, process, job)
+
+
+def _python_at(path: Path, target: str) -> Optional[str]:
+    if not any(map(is_python, (path.name, os.path.basename(os.path.realpath(path))))):
+        return None
+    return str(path) if os.path.lexists(path) else shutil.which(target)
 
 
 def is_python(name: str) -> bool:

@@ -53,7 +53,7 @@ def ask_interpreter(python: str, env: Mapping[str, str]) -> Interpreter:
 def copies_on_path(interpreter: Interpreter, env: Mapping[str, str]) -> list[tuple[Location, Place]]:
     """Every TensorFlow on the search path, the one that would be imported first."""
     copies: list[tuple[Location, Place]] = []
-    for entry in interpreter.path:
+    for entry in (entry for entry in interpreter.path if os.access(entry, os.R_OK | os.X_OK)):
         if location := package_in(Path(entry)):
             copies.append((location, _place(entry, interpreter, env)))
         elif not copies and entry != os.getcwd():
