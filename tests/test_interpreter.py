@@ -31,6 +31,12 @@ def test_no_target_means_python_on_path(env_dir, cli, monkeypatch):
             (env_dir / "bin/python3").symlink_to(real)
 
 
+def test_a_link_to_python_under_another_name(env_dir):
+    site = copy("stock-2.6", site_of(env_dir))
+    (env_dir / "bin/py").symlink_to("python")
+    assert audit(env_dir / "bin/py").path == str(site)
+
+
 def test_pythonpath_hides_a_venv(env_dir):
     copy("stock-2.6", site_of(env_dir))
     result = audit(env_dir / "bin/python", env={"PYTHONPATH": str(MKL)})

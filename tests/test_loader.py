@@ -1,12 +1,26 @@
 """The resolver against glibc's own, and NumPy's BLAS."""
 
+import json
 import os
 import re
 import shutil
 import subprocess
 
 import pytest
-from support import FIXTURES, FRAMEWORK, LIBRARIES, MKL, alarms, audit, copy, finding, give_numpy, write
+from support import (
+    FIXTURES,
+    FRAMEWORK,
+    LIBRARIES,
+    MKL,
+    STOCK,
+    alarms,
+    audit,
+    copy,
+    finding,
+    give_numpy,
+    run,
+    write,
+)
 
 from tfaudit.gather.loading.loader import Loader
 
@@ -202,3 +216,18 @@ def test_flexiblas_follows_its_configuration(tmp_path):
     assert backend(FLEXIBLAS="blis") == backend(FLEXIBLAS="libflexiblas_blis.so") == "BLIS"
     write(tmp_path / ".flexiblasrc", "default = blis\n[BLIS]\nlibrary = libflexiblas_openblas.so\n")
     assert backend() == "BLIS"
+
+
+def test_many_missing_libraries_are_counted_and_listed_with_verbose(tmp_path):
+    report = json.loads(run(STOCK, "--format", "json").stdout)
+    names = [f"libabsl_part_{number}.so.2601.0.0" for number in range(70)]
+    folders = [f"/apps/_solib_k8/{'_U' * 60}{number}" for number in range(15)]
+    report["audits"][0]["facts"]["process"]["missing"] = [
+        {"name": name, "needed_by": "libtensorflow_cc.so.2", "sought": folders, "bundled": False}
+        for name in names
+    ]
+    saved = write(tmp_path / "saved.json", json.dumps(report))
+    found = finding(audit(saved), "missing-library")
+    assert ("and 68 more" in found.message, "and 13 more" in found.advice) == (True, True)
+    listing = run(saved, "-v").stdout
+    assert all(text in listing for text in names + folders)

@@ -1,13 +1,15 @@
 """Findings about what would load."""
 
 from collections.abc import Iterator
+from itertools import accumulate
 
 from tfaudit.judge.findings.wording import say
 from tfaudit.judge.situation import Situation
 from tfaudit.model.facts import Missing
 from tfaudit.model.report import Finding
 
-_MOST_LISTED = 6
+# In characters: a conda build needs 70 libraries, and one of Bazel's folders can fill two lines.
+_ROOM_FOR_NAMES, _ROOM_FOR_FOLDERS = 60, 300
 
 
 def duplicate_openmp(situation: Situation) -> Iterator[Finding]:
@@ -40,12 +42,13 @@ def missing_library(situation: Situation) -> Iterator[Finding]:
 
 def _words(missing: list[Missing]) -> dict[str, str]:
     return {
-        "names": _shortened([library.name for library in missing]),
+        "names": _shortened([library.name for library in missing], _ROOM_FOR_NAMES),
         "needed_by": missing[0].needed_by,
-        "sought": _shortened(list(missing[0].sought)),
+        "sought": _shortened(list(missing[0].sought), _ROOM_FOR_FOLDERS),
     }
 
 
-def _shortened(items: list[str]) -> str:
-    more = f" and {len(items) - _MOST_LISTED} more (-v lists all)" if len(items) > _MOST_LISTED else ""
-    return ", ".join(items[:_MOST_LISTED]) + more
+def _shortened(items: list[str], room: int) -> str:
+    shown = max(1, sum(used <= room for used in accumulate(map(len, items))))
+    more = f" and {len(items) - shown} more (-v lists all)" if len(items) > shown else ""
+    return ", ".join(items[:shown]) + more
