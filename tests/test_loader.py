@@ -18,6 +18,7 @@ from support import (
     copy,
     finding,
     give_numpy,
+    refusal,
     run,
     write,
 )
@@ -231,3 +232,15 @@ def test_many_missing_libraries_are_counted_and_listed_with_verbose(tmp_path):
     assert ("and 68 more" in found.message, "and 13 more" in found.advice) == (True, True)
     listing = run(saved, "-v").stdout
     assert all(text in listing for text in names + folders)
+
+
+@pytest.mark.parametrize("variable", ["LD_LIBRARY_PATH", "LD_PRELOAD"])
+def test_a_list_past_its_limit_is_refused_not_cut_short(variable):
+    assert audit(MKL, env={variable: ":".join(["/none"] * 1000)}).build.config == "mkl"
+    assert "limit of 1000" in refusal(MKL, env={variable: ":".join(["/none"] * 1001)})
+
+
+def test_no_own_library_is_left_unread(monkeypatch):
+    monkeypatch.setattr("tfaudit.gather.install.libraries.MAX_LIBRARIES", 2)
+    assert audit(STOCK).build.config == "none"
+    assert "limit of 2 own libraries" in refusal(FIXTURES / "installs/stock-2.20")

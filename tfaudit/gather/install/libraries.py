@@ -37,7 +37,9 @@ def own_libraries(entry: Path, rules: Rules) -> Iterator[list[Binary]]:
                     f"{binary.path}: built for {binary.arch}, but {entry.name} for {queue[0].arch}"
                 )
             for name in map(os.path.basename, binary.needed):
-                if name not in opened and matches_any(name, patterns) and len(opened) < MAX_LIBRARIES:
+                if name not in opened and matches_any(name, patterns):
+                    if len(opened) == MAX_LIBRARIES:
+                        raise AuditError(f"{entry}: has more than the limit of {MAX_LIBRARIES} own libraries")
                     opened[name] = stack.enter_context(open_binary(_beside(binary, name, entry)))
                     queue.append(opened[name])
         order = sorted(opened, key=lambda name: [not fnmatchcase(name, pattern) for pattern in patterns])

@@ -56,7 +56,9 @@ def search_path(text: Optional[str], owner: str, abi: tuple[str, int], separator
     multiarch = _multiarch(abi)
     lib = f"lib/{multiarch}" if os.path.isdir(f"/lib/{multiarch}") else "lib64" if abi[1] == 64 else "lib"
     values = {"ORIGIN": os.path.dirname(owner), "LIB": lib, "PLATFORM": abi[0]}
-    entries = re.split(f"[{separators}]", text)[:MAX_FOLDERS]
+    entries = re.split(f"[{separators}]", text)
+    if len(entries) > MAX_FOLDERS:
+        raise AuditError(f"{owner}: a search path has more than the limit of {MAX_FOLDERS} folders")
     return [_TOKEN.sub(lambda match: values[match[1] or match[2]], entry) or "." for entry in entries]
 
 
@@ -82,7 +84,10 @@ class Loader:
         preloads = (
             self._env.get("LD_PRELOAD", "") + " " + (read_if_there(f"{self._root}/etc/ld.so.preload") or "")
         )
-        for name in re.findall(r"[^\s:]+", preloads)[:MAX_FOLDERS]:
+        names = re.findall(r"[^\s:]+", preloads)
+        if len(names) > MAX_NEEDS:
+            raise AuditError(f"LD_PRELOAD names more than the limit of {MAX_NEEDS} libraries")
+        for name in names:
             if isinstance(found := self.resolve(name, main), Loaded):
                 self._add(image, name, Loaded(found.path, found.linkage, "LD_PRELOAD"))
         self._follow(image, [main, *image.libraries])
