@@ -37,8 +37,5 @@ def audit(
     """
     options, rulebook = pipeline.prepare(locals())
     names = [os.fspath(target) for target in targets]
-    return (
-        pipeline.sweep(names, options, rulebook)
-        if recursive
-        else pipeline.audit_each(names, options, rulebook)
-    )
+    run = pipeline.sweep if recursive else pipeline.audit_each
+    return run(names, options, rulebook)

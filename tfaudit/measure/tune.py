@@ -120,11 +120,10 @@ def _run_once(
         outcome = run(launch.command, env, timeout=timeout, tick=tick, stdout=log, unattended=True)
         log.seek(max(0, os.fstat(log.fileno()).st_size - 4 * MB))
         output = os.fsdecode(log.read())
+    if outcome.stopped == "timeout" and not trial.values:
+        return replace(trial, failure="did not finish within the budget"), outcome.stopped
     if outcome.stopped:
-        unfinished = outcome.stopped == "timeout" and not trial.values
-        return replace(
-            trial, failure="did not finish within the budget"
-        ) if unfinished else trial, outcome.stopped
+        return trial, outcome.stopped
     if outcome.exit_status:
         last_line = "".join(output.strip().splitlines()[-1:])[:100]
         failure = f"failed with exit status {outcome.exit_status}: {last_line}".rstrip(": ")

@@ -22,10 +22,7 @@ def write_measured(page: Page, measured: Measured, audits: tuple[Audit, ...], ru
     cpu_time = f"{measured.user_s:.2f} s user, {measured.system_s:.2f} s system"
     peaks = f"{counted(measured.threads, 'thread')} at the peak, {measured.runnable} runnable at once"
     ending = _STOPPED[measured.stopped] if measured.stopped else f"exit status {measured.exit_status}"
-    page.field(
-        "Time",
-        f"{measured.wall_s:.2f} s wall, {cpu_time}; {ending}",
-    )
+    page.field("Time", f"{measured.wall_s:.2f} s wall, {cpu_time}; {ending}")
     page.field(
         "Switches",
         f"{measured.voluntary_switches:,} voluntary, {measured.involuntary_switches:,} involuntary",
@@ -35,10 +32,7 @@ def write_measured(page: Page, measured: Measured, audits: tuple[Audit, ...], ru
         *filter(None, [", ".join(f"{count} on CPUs {cpus}" for cpus, count in measured.masks.items())]),
     )
     page.field("Loaded", *measured.libraries or ["no OpenMP or BLAS library"], wrap=False)
-    page.field(
-        "Measured",
-        f"{peaks}, on {counted(measured.cpus, 'CPU')}",
-    )
+    page.field("Measured", f"{peaks}, on {counted(measured.cpus, 'CPU')}")
     for audit in audits:
         page.field("Predicted", f"{audit.threads.total} threads in a process; {threads_line(audit)}")
         page.field("Build", title(audit), verdict(audit, rules))
@@ -62,11 +56,8 @@ def _chart(measured: Measured) -> Iterator[str]:
     slices = [samples[len(samples) * i // count : len(samples) * (i + 1) // count] for i in range(count)]
     columns = [max(sample.runnable for sample in part) for part in slices]
     top = max(*columns, measured.cpus)
-    levels = {math.ceil(top * row / _CHART_HEIGHT) for row in range(1, _CHART_HEIGHT + 1)} | {
-        1,
-        measured.cpus,
-    }
-    for level in sorted(levels, reverse=True):
+    levels = {math.ceil(top * row / _CHART_HEIGHT) for row in range(1, _CHART_HEIGHT + 1)}
+    for level in sorted(levels | {1, measured.cpus}, reverse=True):
         is_limit = level == measured.cpus
         row = "".join("#" if column >= level else "-" if is_limit else " " for column in columns)
         yield f"{level:4} |{row}{' CPUs' if is_limit else ''}".rstrip()

@@ -56,9 +56,8 @@ def render_settings(settings: Settings, form: str) -> str:
     if form == "json":
         return json.dumps(to_data(settings), indent=2)
     lua, tcl = _footer(_LUA, "--", settings), _footer(_TCL, "#", settings)
-    return {"lmod": lua, "tcl": tcl}.get(
-        form
-    ) or f'modluafooter = """\n{lua}\n"""\nmodtclfooter = """\n{tcl}\n"""'
+    easyconfig = f'modluafooter = """\n{lua}\n"""\nmodtclfooter = """\n{tcl}\n"""'
+    return {"lmod": lua, "tcl": tcl, "easyconfig": easyconfig}[form]
 
 
 def settings_remarks(settings: Settings, audit: Audit) -> Iterator[str]:

@@ -38,14 +38,10 @@ def install_rows(report: Report, columns: Row) -> list[Row]:
 
 def _cells(audit: Audit, notes: bool) -> dict[str, str]:
     build = audit.build
-    unknown = build.config == "unknown"
+    status, message = _headline(audit)
     listed = [finding for finding in audit.findings if notes or finding.severity != "note"]
     return {
-        "status": "unknown"
-        if unknown
-        else audit.findings[0].severity
-        if audit.worst > RANK["note"]
-        else "ok",
+        "status": status,
         "path": audit.path,
         "version": audit.version or "",
         "config": build.config,
@@ -56,12 +52,16 @@ def _cells(audit: Audit, notes: bool) -> dict[str, str]:
         "cpus": str(audit.threads.allowed_cpus),
         "busy": str(audit.threads.busy),
         "findings": " ".join(dict.fromkeys(finding.id for finding in listed)),
-        "message": build.reason
-        if unknown
-        else audit.findings[0].message
-        if audit.worst > RANK["note"]
-        else "",
+        "message": message,
     }
+
+
+def _headline(audit: Audit) -> tuple[str, str]:
+    if audit.build.config == "unknown":
+        return "unknown", audit.build.reason
+    if audit.worst > RANK["note"]:
+        return audit.findings[0].severity, audit.findings[0].message
+    return "ok", ""
 
 
 def sweep_summary(report: Report) -> list[str]:
