@@ -149,6 +149,20 @@ def test_a_windows_build_that_lost_its_log_line_and_its_import(tmp_path):
     assert audit(tmp_path).build.config == "unknown"
 
 
+def test_a_windows_build_zeroed_from_its_markers_through_its_imports(tmp_path):
+    (path,) = copy("mkl-windows", tmp_path).rglob("*.pyd")
+    data = path.read_bytes()
+    path.write_bytes(data[: data.index(b"TF_NUM_INTEROP")].ljust(len(data), b"\0"))
+    assert "import table is empty" in refusal(tmp_path)
+
+
+def test_an_unknown_windows_machine_prints_no_python_warning(tmp_path):
+    (path,) = copy("mkl-windows", tmp_path).rglob("*.pyd")
+    patch(path, b"PE\0\0\x64\x86", b"PE\0\0\x64\x0f")
+    done = run(tmp_path, "--cpus", 4)
+    assert (done.returncode, done.stderr) == (1, "")
+
+
 def test_a_macos_name_that_is_not_text(tmp_path):
     patch(copy("stock-macos", tmp_path) / EXTENSION, b"@rpath", b"@rp\x96th")
     assert "is not text" in refusal(tmp_path)

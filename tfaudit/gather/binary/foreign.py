@@ -80,6 +80,9 @@ class Pe(Binary):
         for _, _, span in self._sections:
             reader.require(span, "a section")
         self.needed = self._imported_files(imports.rva) if imports.rva else ()
+        # Every DLL needs the system's. Without the table, an absent OpenMP runtime would prove nothing.
+        if not self.needed:
+            raise reader.damaged("damaged: its import table is empty")
 
     def constants(self) -> list[Span]:
         # MSVC keeps class names in .data.

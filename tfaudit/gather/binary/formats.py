@@ -1,6 +1,7 @@
 """Open a shared object as the format that its first bytes announce."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator
 
 from tfaudit.gather.binary import elf, foreign
@@ -20,7 +21,9 @@ def open_binary(path: str) -> Iterator[Binary]:
         if kind is None:
             raise reader.damaged("not an ELF, Mach-O or PE library" if start else "the file is empty")
         try:
-            binary = kind(reader)
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # lief warns of each number that it has no name for
+                binary = kind(reader)
         except UnicodeDecodeError as error:  # from lief
             raise reader.damaged("damaged: a name in its headers is not text") from error
         yield binary
