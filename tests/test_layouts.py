@@ -82,6 +82,16 @@ def test_metadata_that_owns_no_files_gives_no_version(tmp_path):
     assert not finding(result, "mixed-install")
 
 
+def test_a_dist_info_that_came_inside_the_same_wheel_is_no_rival(tmp_path):
+    site = copy("mkl-2.6", tmp_path)
+    outer = site / "intel_tensorflow-2.6.0.dist-info/RECORD"
+    write(site / "tensorflow-2.6.0.dist-info/RECORD", outer.read_text())
+    write(outer, outer.read_text() + "tensorflow-2.6.0.dist-info/METADATA,,1\n")
+    assert not finding(audit(site), "mixed-install")
+    copy("stock-2.6", site)  # now it is a real one, and has replaced the files
+    assert finding(audit(site), "mixed-install")
+
+
 def test_the_name_of_a_distribution_decides_nothing(tmp_path):
     site = copy("stock-2.6", tmp_path)
     folder = (site / "tensorflow-2.6.0.dist-info").rename(site / "intel_tensorflow-2.6.0.dist-info")

@@ -53,6 +53,7 @@ def test_recorded_answers(name):
     )
     if "isa" in known:
         assert set(result.build.isa) == set(known["isa"])
+    assert not finding(result, "mixed-install")
     if known["threading"] != "openmp":
         assert not alarms(result)
     for row in DECISIONS:

@@ -18,6 +18,7 @@ _OWN_FILE = re.compile(
     r",[^,\n]{0,200},(\d{0,15})"
 )
 _CONDA_RECORD = re.compile(r"(tensorflow(-base|-[cg]pu|-mkl|-eigen)?|_tflow_\w*select)-\d[^-]*-[^-]+\.json")
+_METADATA_FILE = re.compile(r"\n([^/,\n]{1,200}\.dist-info)/METADATA,")
 # A wheel with a plain linux tag was compiled on the spot.
 _PUBLISHED = re.compile(r"^Tag: .*-(manylinux|win|macosx)", re.MULTILINE)
 _PREFIX_DEPTH = 5
@@ -32,7 +33,7 @@ class Owner:
 
 def read_owners(site: Path) -> list[Owner]:
     """Every distribution that claims TensorFlow's files, whatever its name."""
-    owners = []
+    owners, carried = [], set()
     for folder in (site / name for name in list_if_there(site) if name.endswith((".dist-info", ".egg-info"))):
         record = read_if_there(folder / "RECORD")
         if record is None:
@@ -42,9 +43,12 @@ def read_owners(site: Path) -> list[Owner]:
             files = _own_files(record)
             claims = bool(files)
             intact = all(_size(site / name) == size for name, size in files if size)
+            if claims and intact:
+                # Intel's wheels to 2.0.0 carry a second dist-info as files of their own.
+                carried |= set(_METADATA_FILE.findall("\n" + record)) - {folder.name}
         if claims:
             owners.append(Owner(folder, _distribution(folder), intact))
-    return owners
+    return [owner for owner in owners if owner.folder.name not in carried]
 
 
 def _own_files(record: str) -> list[tuple[str, str]]:
