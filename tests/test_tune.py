@@ -1,6 +1,7 @@
 """`tfaudit tune`, ranked by printed figures so that no test depends on speed."""
 
 import json
+import random
 import re
 import sys
 
@@ -74,11 +75,30 @@ def test_candidates_fit_the_build(rules):
         ((10, 13, 11), (8, 10.5, 9), False, None),
         ((10, 10, 10), (9.9, 9.9, 9.9), False, None),
         ((10,), (1,), False, None),
+        ((10, 12, 13, 14, 15, 15, 16, 18, 19, 21), (7, 7, 8, 8, 8, 9, 9, 9, 10, 11), False, "other"),
+        ((10, 12, 13, 14, 15, 15, 16, 18, 19, 21), (7, 7, 8, 8, 8, 9, 9, 9, 10, 11), True, None),
     ],
 )
 def test_a_winner_must_beat_the_noise(rules, baseline, other, higher_is_better, winner):
     trials = [Trial("as it is", {}, baseline), Trial("other", {"A": "1"}, other)]
     assert rank(trials, higher_is_better, rules)[1] == winner
+
+
+@pytest.mark.parametrize(
+    ("runs", "gain", "least", "most"), [(2, 0, 0, 0.05), (3, 0, 0, 0.05), (10, 0, 0, 0.03), (10, 0.3, 0.9, 1)]
+)
+def test_noise_seldom_wins_and_a_real_gain_mostly_does(rules, runs, gain, least, most):
+    rng = random.Random(0)
+
+    def has_winner():
+        means = [1, 1 - gain, 1, 1, 1, 1]
+        trials = [
+            Trial(str(index), {}, tuple(mean * rng.lognormvariate(0, 0.15) for _ in range(runs)))
+            for index, mean in enumerate(means)
+        ]
+        return rank(trials, False, rules)[1] is not None
+
+    assert least <= sum(has_winner() for _ in range(500)) / 500 <= most
 
 
 @pytest.mark.parametrize(
