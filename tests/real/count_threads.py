@@ -3,10 +3,16 @@
 import importlib
 import json
 import os
+import time
 
 
 def census():
-    return len(os.listdir("/proc/self/task"))
+    """The threads that stay. TensorFlow's start-up has one that is still ending when the CPUs are busy."""
+    counts = []
+    for _ in range(5):
+        counts.append(len(os.listdir("/proc/self/task")))
+        time.sleep(0.2)
+    return min(counts)
 
 
 np = importlib.import_module("numpy")
