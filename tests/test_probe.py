@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections import Counter
 from dataclasses import replace
 
 import psutil
@@ -13,6 +14,7 @@ import pytest
 from support import EXTENSION, MKL, TFAUDIT, run
 
 from tfaudit.judge.diagnose import diagnose
+from tfaudit.measure.watcher import TensorFlowProcess
 from tfaudit.model.measurement import Measured, Sample
 
 THREADS = "import threading, time\nfor _ in range({}): threading.Thread(target=time.sleep, args=(3,)).start()"
@@ -122,3 +124,10 @@ def test_what_was_started_ends_and_nothing_else(tmp_path, arguments, stop, statu
 )
 def test_diagnoses(rules, changes, expected):
     assert [each.id for each in diagnose(replace(BUSY, **changes), rules)] == expected
+
+
+@pytest.mark.parametrize(
+    ("samples", "threads"), [([1, 7, 8, 7, 7], 7), ([1, 7, 7, 8, 8], 8), ([1, 1, 9], 9), ([7, 7, 9], 9)]
+)
+def test_one_thread_in_one_sample_is_no_pool(samples, threads):
+    assert TensorFlowProcess("", {}, frozenset(), Counter(samples)).threads == threads

@@ -112,7 +112,7 @@ def test_probe_finds_the_predicted_threads_in_the_built_in_workload(name):
         "probe", "--python", python_of(name), "--env", "TF_NUM_INTEROP_THREADS=1", "--timeout", 300
     )
     assert report["measured"]["exit_status"] == 0
-    assert report["measured"]["threads"] == report["audits"][0]["threads"]["total"]
+    assert report["measured"]["tensorflow_threads"] == report["audits"][0]["threads"]["total"]
     assert report["measured"]["disagreements"] == []
 
 

@@ -29,7 +29,13 @@ class TensorFlowProcess:
     library: str
     environment: dict[str, str]
     mask: frozenset[int]  # every CPU that one of its threads was allowed
-    threads: int = 0
+    counts: Counter[int] = field(default_factory=Counter)  # how many samples had each number of threads
+
+    @property
+    def threads(self) -> int:
+        """The peak, without the helper that TensorFlow starts and ends at once, if a sample caught it."""
+        peak = max(self.counts, default=0)
+        return peak - (self.counts[peak] == 1 and self.counts[peak - 1] > 1)
 
 
 @dataclass
@@ -69,7 +75,7 @@ class Watcher:
         self.peak_threads = max(self.peak_threads, threads)
         self.peak_runnable = max(self.peak_runnable, runnable)
         for pid in states.keys() & self.tensorflows.keys():
-            self.tensorflows[pid].threads = max(self.tensorflows[pid].threads, len(states[pid]))
+            self.tensorflows[pid].counts[len(states[pid])] += 1
         self._ticks += 1
         if threads and self._ticks % self._stride == 0:
             self.samples.append(Sample(round(elapsed, 3), threads, runnable))
