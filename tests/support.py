@@ -16,6 +16,7 @@ FIXTURES = ROOT / "fixtures"
 INSTALLS = FIXTURES / "installs"
 LIBRARIES = FIXTURES / "libraries"
 MKL, STOCK = INSTALLS / "mkl-2.6", INSTALLS / "stock-2.6"
+SITE = "lib/python3.9/site-packages"
 FRAMEWORK = "tensorflow/libtensorflow_framework.so.2"
 EXTENSION = "tensorflow/python/_pywrap_tensorflow_internal.so"
 TFAUDIT = Path(sys.executable).with_name("tfaudit")

@@ -8,7 +8,7 @@ from collections import defaultdict
 from dataclasses import fields
 
 import pytest
-from support import ROOT, audit, copy, finding, write
+from support import ROOT, SITE, audit, copy, finding, write
 
 import tfaudit
 from tfaudit.cli import main
@@ -16,7 +16,6 @@ from tfaudit.model.report import Audit
 from tfaudit.scripts import easybuild_hooks
 
 PAGES = [ROOT / "README.md", ROOT / "fixtures/README.md", *sorted(ROOT.glob("docs/*.md"))]
-SITE = "lib/python3.9/site-packages"
 
 
 def page(name):

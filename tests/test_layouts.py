@@ -4,9 +4,7 @@ import os
 import shutil
 
 import pytest
-from support import EXTENSION, FRAMEWORK, INSTALLS, MKL, audit, copy, finding, refusal, report, write
-
-SITE = "lib/python3.9/site-packages"
+from support import EXTENSION, FRAMEWORK, INSTALLS, MKL, SITE, audit, copy, finding, refusal, report, write
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from support import (
     FRAMEWORK,
     LIBRARIES,
     MKL,
+    SITE,
     STOCK,
     alarms,
     audit,
@@ -188,7 +189,7 @@ def test_blas_and_its_pool(tmp_path, library, env, name, threading, threads):
 
 
 def test_numpy_from_another_module(tmp_path):
-    bundle = give_numpy(tmp_path / "lib/python3.9/site-packages", "libblis.so.4")
+    bundle = give_numpy(tmp_path / SITE, "libblis.so.4")
     for env in ({"PYTHONPATH": str(bundle)}, {"EBPYTHONPREFIXES": str(tmp_path)}):
         assert audit("mkl-cuda-2.4", env=env).facts.process.blas.name == "BLIS"
 

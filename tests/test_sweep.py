@@ -4,11 +4,9 @@ import csv
 import io
 
 import pytest
-from support import FRAMEWORK, copy, report, write
+from support import FRAMEWORK, SITE, copy, report, write
 
 import tfaudit
-
-SITE = "lib/python3.9/site-packages"
 
 
 @pytest.fixture

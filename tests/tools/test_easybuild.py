@@ -8,12 +8,11 @@ from pathlib import Path
 
 import fetch
 import pytest
-from support import FRAMEWORK, INSTALLS, MKL, ROOT, STOCK, TFAUDIT, run, write
+from support import FRAMEWORK, INSTALLS, MKL, ROOT, SITE, STOCK, TFAUDIT, run, write
 
 pytestmark = pytest.mark.tools
 
 LINE = "tfaudit %(installdir)s --expect threadpool,eigen --only unexpected-build"
-SITE = "lib/python3.9/site-packages"
 EASYCONFIG = """
 easyblock = 'Binary'
 name = '{name}'
