@@ -1,4 +1,4 @@
-"""Real builds with known answers. TFAUDIT_BUILDS=all takes every one, about 50 GB; the default is 10."""
+"""Real builds with known answers. TFAUDIT_BUILDS=all takes every one, about 42 GB; the default is 10."""
 
 import json
 import os

@@ -32,7 +32,7 @@ class Measured:
     cpus: int
     threads: int
     runnable: int
-    tensorflow_threads: Optional[int]  # the peak of one process that loaded TensorFlow
+    tensorflow_threads: Optional[int]  # the peak of one TensorFlow process, less a passing helper
     masks: dict[str, int]  # threads by CPU list, at the peak
     libraries: tuple[str, ...]
     samples: tuple[Sample, ...]
